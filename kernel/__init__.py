@@ -1,0 +1,1 @@
+"""Sessions, their actors, and what they are made to work with."""

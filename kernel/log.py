@@ -1,0 +1,128 @@
+"""Moves events between a session's log and its store: sealed on the way in, checked link by link on the way out."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import AsyncIterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from ..runtime.chain import GENESIS, MAX_EVENT_BYTES, decode_event, encode_event, link, media_of
+from ..runtime.checkpoint import ContextCompactionOutcome
+from ..runtime.content import Media
+from ..runtime.errors import CorruptLog
+from ..runtime.events import (
+    AgentConfigured,
+    CheckpointRecorded,
+    Event,
+    SubagentStarted,
+    ToolResult,
+    TurnEnded,
+    TurnStarted,
+    UserMessage,
+)
+from .stores.base import Blob, Head, Row, Store
+
+PAGE = 1000  # Events read at a time, so that a long log never holds the event loop or the store for long.
+
+
+def label_of(event: Event) -> str | None:
+    """The label under which the store can find this event without a scan."""
+    match event:
+        case TurnStarted() | TurnEnded(outcome=ContextCompactionOutcome()):
+            return f"turn:{event.turn_id}"
+        case CheckpointRecorded():
+            return "checkpoint"
+        case AgentConfigured():
+            return "agent"
+        case SubagentStarted():
+            return "child"
+    return None
+
+
+def seal(events: Sequence[Event], head: Head) -> tuple[list[Row], list[Blob]]:
+    """Encode and chain numbered events. Raises `ValueError` for one that could not be read back."""
+    rows: list[Row] = []
+    blobs: list[Blob] = []
+    digest = head.digest
+    for event in events:
+        try:
+            body = encode_event(event)
+            decode_event(body)
+        except (msgspec.MsgspecError, TypeError, UnicodeError, RecursionError) as error:
+            raise ValueError(f"This {event.type} cannot be logged: {error}") from None
+        media = media_of(event)
+        if (size := len(body) + sum(len(part.data) for part in media)) > MAX_EVENT_BYTES:
+            raise ValueError(f"This {event.type} has {size:,} bytes, and the limit is {MAX_EVENT_BYTES:,}.")
+        digest = link(digest, body)
+        rows.append(Row(event.seq, digest, body, label_of(event)))
+        blobs += [Blob(event.seq, part.sha256, part.data) for part in media]
+    return rows, blobs
+
+
+class Log:
+    """Reads one session's stored events. Whatever is missing or changed raises `CorruptLog`."""
+
+    def __init__(self, store: Store, session_id: str) -> None:
+        self.store = store
+        self.session_id = session_id
+
+    async def head(self) -> Head:
+        return await self.store.head(self.session_id)
+
+    async def head_at(self, seq: int) -> Head:
+        """The head as it was when the log had `seq` events."""
+        if not seq:
+            return Head(0, GENESIS)
+        rows = await self.store.read(self.session_id, seq, seq)
+        if not rows:
+            raise CorruptLog(self.session_id, seq, "it is missing")
+        return Head(seq, rows[0].digest)
+
+    async def locate(self, label: str, last: int, limit: int = 1) -> list[int]:
+        return await self.store.locate(self.session_id, label, last, limit)
+
+    async def pages(self, first: int, last: int) -> AsyncIterator[list[tuple[Row, Event]]]:
+        """Events `first` to `last`, which must exist, each with its row. Their media has no data yet."""
+        for start in range(first, last + 1, PAGE):
+            yield await self.page(start, min(start + PAGE - 1, last))
+
+    async def page(self, first: int, last: int) -> list[tuple[Row, Event]]:
+        found = {row.seq: row for row in await self.store.read(self.session_id, max(first - 1, 1), last)}
+        digest = GENESIS if first == 1 else self._row(found, first - 1).digest
+        page = []
+        for seq in range(first, last + 1):
+            row = self._row(found, seq)
+            digest = link(digest, row.body)
+            if digest != row.digest:
+                raise CorruptLog(self.session_id, seq, "its bytes do not match the hash chain")
+            try:
+                page.append((row, decode_event(row.body)))
+            except msgspec.MsgspecError as error:
+                raise CorruptLog(self.session_id, seq, f"it is no event that this release knows ({error})") from None
+        return page
+
+    def _row(self, found: dict[int, Row], seq: int) -> Row:
+        if seq not in found:
+            raise CorruptLog(self.session_id, seq, "it is missing")
+        return found[seq]
+
+    async def read(self, first: int, last: int) -> list[Event]:
+        """Events `first` to `last`, which must exist. Their media has no data until `with_media` fetches it."""
+        return [event async for page in self.pages(first, last) for _, event in page]
+
+    async def event(self, seq: int) -> Event:
+        return (await self.page(seq, seq))[0][1]
+
+    async def with_media(self, event: Event) -> Event:
+        if not (isinstance(event, UserMessage | ToolResult) and media_of(event)):
+            return event
+        parts = [await self._fetch(part, event.seq) if isinstance(part, Media) else part for part in event.parts]
+        return replace(event, parts=tuple(parts))
+
+    async def _fetch(self, media: Media, seq: int) -> Media:
+        data = media.data or await self.store.read_blob(media.sha256)
+        if data is None or hashlib.sha256(data).hexdigest() != media.sha256:
+            raise CorruptLog(self.session_id, seq, f"its {media.media_type} is missing or changed")
+        return replace(media, data=data)

@@ -1,0 +1,102 @@
+"""The record of a fold, and what came of asking for one."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .ledger import Ledger
+
+Trigger = Literal["manual", "pre_turn", "mid_turn", "refusal"]
+
+
+class Coverage(Struct, frozen=True, gc=False):
+    """A checkpoint stands in for events 1 to `boundary`. `source_digest` is the hash chain's value there, in hex."""
+
+    boundary: int
+    source_digest: str
+
+    @property
+    def event_count(self) -> int:
+        return self.boundary
+
+
+class NativeState(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A provider's own compaction of a history: JSON in `data`, about `tokens` long, of use only to `origin`."""
+
+    origin: str
+    data: str
+    tokens: int = 0
+    text: str = ""  # A readable form, where the provider gives one.
+
+
+class HistoryCompactCheckpoint(Struct, frozen=True, omit_defaults=True):
+    """Stands in for a prefix of the log: with a `summary` (V2), or with a provider's `native` state (V3)."""
+
+    checkpoint_id: str
+    coverage: Coverage
+    author: str
+    summary: str = ""
+    native: NativeState | None = None
+    ledger_text: str = ""  # The part of `ledger` that is shown beside the summary.
+    ledger: Ledger | None = None
+    previous_checkpoint_id: str | None = None
+    degraded: bool = False  # The summarizer failed, so the ledger is all that tells of the newest covered events.
+
+    @property
+    def version(self) -> int:
+        return 3 if self.native else 2
+
+    @property
+    def source_digest(self) -> str:
+        return self.coverage.source_digest
+
+    def serves(self, origin: str) -> bool:
+        """Whether the provider named `origin` can read this checkpoint."""
+        return self.native is None or self.native.origin == origin
+
+
+class ContextCompactionOutcome(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What came of a fold. `str()` gives a notice fit to show a user.
+
+    A fold that only pruned old results is `compacted`, with the reason `pruned` and no checkpoint.
+    """
+
+    kind: Literal["compacted", "unchanged", "failed"]
+    reason: str | None = None
+    detail: str = ""
+    checkpoint_id: str | None = None
+    tokens_before: int = 0
+    tokens_after: int = 0
+    turn_id: str = ""
+
+    def __str__(self) -> str:
+        why = _REASONS.get(self.reason or "", self.reason)
+        if self.kind == "compacted":
+            sizes = f"Context compacted from {self.tokens_before:,} to {self.tokens_after:,} tokens"
+            return f"{sizes}{f' ({why})' if why else ''}. The full history is kept."
+        lead = "Context unchanged" if self.kind == "unchanged" else "Compaction failed"
+        return f"{lead}: {why}{f' ({self.detail})' if self.detail else ''}."
+
+
+_REASONS = {
+    "pruned": "old tool results set aside",
+    "degraded": "with no new summary, as the summarizer was unavailable",
+    "empty_history": "there is no history yet",
+    "already_compacted": "nothing has happened since the last fold",
+    "no_safe_completed_span": "no finished step can be folded yet",
+    "no_gain": "a summary would be no shorter than the history",
+    "superseded": "another fold or a deletion came first",
+    "stopped": "the fold was stopped",
+    "summarizer_failed": "the summarizer raised an error",
+    "deadline": "the summarizer did not finish in time",
+    "empty_summary": "the summary was empty",
+    "malformed_summary": "the summary was not in the form asked for",
+    "output_length": "the summary was cut off",
+    "summary_too_long": "the summary left too little room",
+    "rejected": "the summary was rejected in review",
+    "breaker_open": "the summarizer keeps failing",
+    "store_failed": "the checkpoint could not be stored",
+    "context_budget_exhausted": "the request does not fit the model's window",
+}

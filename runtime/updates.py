@@ -1,0 +1,41 @@
+"""What a stream's reader is told besides the events that are logged."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from .checkpoint import ContextCompactionOutcome, Trigger
+from .events import Event
+
+
+class _Update(Struct, frozen=True, gc=False, tag_field="type"):
+    pass
+
+
+class TextDelta(_Update, frozen=True, tag="text_delta"):
+    text: str
+
+
+class ThinkingDelta(_Update, frozen=True, tag="thinking_delta"):
+    text: str
+
+
+class TextReset(_Update, frozen=True, tag="text_reset"):
+    """This step's text and thinking so far are void, because the request is being made again."""
+
+
+class FoldStarted(_Update, frozen=True, tag="fold_started"):
+    trigger: Trigger
+    tokens: int
+
+
+class FoldProgress(_Update, frozen=True, tag="fold_progress"):
+    stage: str
+
+
+class FoldEnded(_Update, frozen=True, tag="fold_ended"):
+    outcome: ContextCompactionOutcome
+
+
+Delta = TextDelta | ThinkingDelta | TextReset
+Update = Delta | FoldStarted | FoldProgress | FoldEnded | Event
