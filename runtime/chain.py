@@ -30,9 +30,9 @@ def encode_event(event: Event) -> bytes:
     """The bytes that are stored and hashed. Media is represented by its hash alone."""
     # msgspec omits a default by identity, and an event must encode as it will once it has been decoded.
     if isinstance(event, AssistantMessage) and event.finish is not sys.intern(event.finish):
-        event = replace(event, finish=sys.intern(event.finish))  # type: ignore[arg-type]
+        event = replace(event, finish=sys.intern(event.finish))
     elif isinstance(event, UserMessage) and event.kind is not sys.intern(event.kind):
-        event = replace(event, kind=sys.intern(event.kind))  # type: ignore[arg-type]
+        event = replace(event, kind=sys.intern(event.kind))
     if isinstance(event, UserMessage | ToolResult) and media_of(event):
         event = replace(event, parts=tuple(_by_hash(p) if isinstance(p, Media) else p for p in event.parts))
     return _encode(event)

@@ -63,7 +63,7 @@ class Store(Protocol):
         """Give up all ownership and free all resources."""
 
     async def own(self, session_id: str) -> bool:
-        """Take the session without waiting, unless anyone has it, this store included. Ownership dies with the process."""
+        """Take the session at once, unless anyone has it, this store included. Ownership dies with the process."""
 
     async def release(self, session_id: str) -> None:
         """Give up a session that this store owns. Never fails."""
