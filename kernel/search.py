@@ -1,0 +1,198 @@
+"""Recall: ranked search over a session's raw log, and reading it back page by page."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from anyio import to_thread
+from msgspec import Struct
+
+from ..runtime.events import Event, Message, ToolResult
+from ..runtime.passage import Match, Query, best_match
+from ..runtime.plain import is_recalled, plain_text, role_of
+from ..runtime.terms import index_terms
+from ..runtime.tokens import count_tokens, fitting_length
+from .log import PAGE, Log
+from .stores.base import Head
+
+_CANDIDATES = 60  # Events read for each way of looking, beyond the hits asked for.
+_SAMPLE = 200  # Events listed for each term, to judge how rare it is.
+_TERMS = 24  # Terms of a query that are looked up.
+_READ_AHEAD = 40  # Events that one page can go on into.
+
+
+class Hit(Struct, frozen=True, gc=False):
+    """`text` is the passage around the match, which starts `offset` characters into the event `seq`."""
+
+    seq: int
+    text: str
+    role: str
+    offset: int = 0
+
+
+async def catch_up_index(log: Log) -> None:
+    """Index every message logged so far. Of two callers at once, the store takes each page from the first."""
+    last = (await log.head()).count
+    after = await log.store.indexed(log.session_id)
+    while after < last:
+        page = await log.page(after + 1, min(after + PAGE, last))
+        terms = await to_thread.run_sync(_terms_of, [event for _, event in page], abandon_on_cancel=True)
+        row = page[-1][0]
+        await log.store.index(log.session_id, after, Head(row.seq, row.digest), terms)
+        before, after = after, await log.store.indexed(log.session_id)
+        if after <= before:  # The session was deleted meanwhile.
+            return
+
+
+def _terms_of(events: Sequence[Event]) -> list[tuple[int, Sequence[str]]]:
+    messages = (event for event in events if isinstance(event, Message) and not is_recalled(event))
+    return [(message.seq, terms) for message in messages if (terms := index_terms(plain_text(message)))]
+
+
+async def search(log: Log, query: str, limit: int = 5) -> list[Hit]:
+    """The best `limit` messages: those with the query as written, then with all its words, then with the rarest."""
+    if limit < 0:
+        raise ValueError(f"limit must be 0 or more, not {limit}.")
+    wanted = Query.of(query)
+    if not wanted.exact or not limit:
+        return []
+    await catch_up_index(log)
+    ranking = _Ranking(log, wanted, limit)
+    await ranking.consider(await ranking.find(wanted.exact))
+    if not ranking.is_full() and wanted.loose and wanted.loose != wanted.exact:
+        await ranking.consider(await ranking.find(wanted.loose))
+    if len(ranking.found) < limit and len(wanted.words) > 1:
+        await ranking.consider(await ranking.find_by_rarity())
+    return ranking.hits()
+
+
+class _Ranking:
+    """The candidates of one search. Their number, and that of the lookups, does not depend on the log's length."""
+
+    def __init__(self, log: Log, query: Query, limit: int) -> None:
+        self.log = log
+        self.query = query
+        self.limit = limit
+        self.rarity: dict[str, float] = {}
+        self.found: dict[int, tuple[Match, str]] = {}
+
+    async def find(self, terms: Sequence[str]) -> list[int]:
+        longest = sorted(terms, key=len, reverse=True)[:_TERMS]
+        return await self.log.store.find(self.log.session_id, longest, self.limit + _CANDIDATES)
+
+    async def find_by_rarity(self) -> list[int]:
+        """Events with only some of the words. This also rates again those already found."""
+        count = (await self.log.head()).count
+        scores: Counter[int] = Counter()
+        for word in sorted(self.query.words, key=len, reverse=True)[:_TERMS]:
+            if seqs := await self.log.store.find(self.log.session_id, [word], _SAMPLE):
+                span = count - seqs[-1] + 1 if len(seqs) == _SAMPLE else count
+                self.rarity[word] = math.log(1 + max(span, 1) / len(seqs))
+                scores.update(dict.fromkeys(seqs, round(100 * self.rarity[word])))
+        rarest = sorted(self.rarity, key=self.rarity.__getitem__, reverse=True)
+        # A sample holds only a common word's newest events, so older ones are reached through several words at once.
+        together = [
+            seq for size in (len(rarest), 3, 2) if 1 < size <= len(rarest) for seq in await self.find(rarest[:size])
+        ]
+        best = sorted(scores, key=lambda seq: (scores[seq], seq), reverse=True)
+        size = self.limit + _CANDIDATES // 2
+        again, self.found = list(self.found), {}
+        return list(dict.fromkeys([*again, *together[:size], *best[:size]]))
+
+    async def consider(self, seqs: Sequence[int]) -> None:
+        fresh = [seq for seq in seqs if seq not in self.found]
+        for start in range(0, len(fresh), 16):
+            events = [await self.log.event(seq) for seq in fresh[start : start + 16]]
+            self.found |= await to_thread.run_sync(self._rate, events, abandon_on_cancel=True)
+
+    def _rate(self, events: Sequence[Event]) -> dict[int, tuple[Match, str]]:
+        return {
+            event.seq: (match, role_of(event))
+            for event in events
+            if isinstance(event, Message) and (match := best_match(plain_text(event), self.query, self.rarity))
+        }
+
+    def is_full(self) -> bool:
+        return sum(match.exactness > 0 for match, _ in self.found.values()) >= self.limit
+
+    def hits(self) -> list[Hit]:
+        """Among equal matches the user's come first, then the newest. One that repeats a better one goes last."""
+
+        def merit(seq: int) -> tuple[int, float, float, bool, int]:
+            match, role = self.found[seq]
+            return match.exactness, match.coverage, match.closeness, role == "user", seq
+
+        seen: Counter[str] = Counter()
+        ranked = []
+        for seq in sorted(self.found, key=merit, reverse=True):
+            match, role = self.found[seq]
+            ranked.append(((*merit(seq)[:2], -seen[match.passage]), Hit(seq, match.passage, role, match.offset)))
+            seen[match.passage] += 1
+        return [hit for _, hit in sorted(ranked, key=lambda pair: pair[0], reverse=True)[: self.limit]]
+
+
+def _cut(text: str, tokens: int) -> str:
+    return text[: fitting_length(text, tokens)]
+
+
+async def search_page(log: Log, query: str, tokens: int) -> str:
+    """What `search_history` tells the model, in at most `tokens`."""
+    hits = await search(log, query, limit=min(max(tokens // 150, 1), 10))
+    if not hits:
+        return _cut("Nothing matches. Try other words, or one name, path or id.", tokens)
+    footer = "For more, call read_history with a seq and its offset."
+    room = (tokens - count_tokens(footer)) // len(hits) - 2
+    lines = []
+    for hit in hits:
+        head = f"seq={hit.seq} offset={hit.offset} ({hit.role}): "
+        lines.append(head + _cut(re.sub(r"\s+", " ", hit.text), room - count_tokens(head)))
+    return _cut("\n".join([*lines, footer]), tokens)
+
+
+async def read_page(log: Log, seq: int, offset: int, tokens: int) -> str:
+    """What `read_history` tells the model, in at most `tokens`: the messages from character `offset` of event `seq`."""
+    last = (await log.head()).count
+    if not 1 <= seq <= last:
+        raise ValueError(f"There is no event {seq}. This session has events 1 to {last}.")
+    first = await log.event(seq)
+    length = len(plain_text(first)) if isinstance(first, Message) else 0
+    if not 0 <= offset <= length:
+        raise ValueError(f"Event {seq} has {length} characters, so offset must be from 0 to {length}, not {offset}.")
+    room = tokens - count_tokens(_next(last + 1, 10**8)) - 2
+    blocks: list[str] = []
+    footer = "[End of history.]"
+    for at in range(seq, last + 1):
+        if at == seq + _READ_AHEAD:
+            footer = _next(at, 0)
+            break
+        event = first if at == seq else await log.event(at)
+        if not isinstance(event, Message) or (at > seq and is_recalled(event)) or not (text := plain_text(event)):
+            continue
+        start = offset if at == seq else 0
+        head = _heading(event, start, len(text))
+        room -= count_tokens(head) + 2
+        shown = _cut(text[start : start + 8 * tokens], room)
+        if start + len(shown) < len(text):
+            # A message is split only if it opens the page or would leave much of it empty.
+            if not blocks or room > tokens // 3:
+                blocks.append(head + shown)
+                start += len(shown)
+            footer = _next(at, start)
+            break
+        blocks.append(head + shown)
+        room -= count_tokens(shown)
+    return _cut("\n".join([*blocks, footer]), tokens)
+
+
+def _heading(message: Message, start: int, length: int) -> str:
+    who = role_of(message)
+    if isinstance(message, ToolResult):
+        who = " ".join(filter(None, [who, _cut(message.name, 12), "error" if message.is_error else "result"]))
+    return f"[#{message.seq} {who}{f', from character {start} of {length}' if start else ''}]\n"
+
+
+def _next(seq: int, offset: int) -> str:
+    return f"[Next page: read_history(seq={seq}, offset={offset})]"

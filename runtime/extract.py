@@ -1,0 +1,165 @@
+"""Rolls a ledger forward over newly folded events."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from .content import Thinking, ToolCall
+from .events import AssistantMessage, Event, Message, ToolResult, UserMessage
+from .ledger import MAX_CHARACTERS, Entry, Ledger, Tally, fit, shorten, take
+from .names import LONGEST, names_in
+from .plain import RECALL_TOOLS, arguments_of, is_recalled
+from .terms import parts_of
+
+# What one mention adds to a name's weight, by who made it. A weight halves every `_HALF_LIFE` messages.
+_BY_USER, _BY_CALL, _BY_REPLY, _BY_RESULT = 3000, 2000, 1000, 700
+_HALF_LIFE = 60
+_FAINTEST = 0.002  # Old names fade to this and no further, so that they stay for as long as there is room.
+_SCANNED = 60_000  # Characters read at each end of a text.
+_CROWD = 100_000  # Names weighed at a time.
+
+_FILE_KEYS = frozenset({"path", "file", "filename", "filepath"})
+_CHANGES = frozenset(
+    {"write", "edit", "create", "replace", "insert", "append", "patch", "update", "save"}
+    | {"delete", "remove", "move", "rename"}
+)
+_READS = frozenset({"read", "view", "open", "cat", "get", "load"})
+_PATCHED = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)", re.MULTILINE)
+_FAILURE = re.compile(r'\W{0,4}(?:error"?:(?! ?(?:null|false|""))|Traceback \()', re.IGNORECASE)
+
+
+def extend_ledger(ledger: Ledger | None, events: Sequence[Event], tokens: int) -> Ledger:
+    """`ledger` with `events` added, cut down to what could be shown in `tokens`."""
+    messages = [event for event in events if isinstance(event, Message) and _is_work(event)]
+    draft = _Draft(ledger or Ledger(), len(messages))
+    for message in messages:
+        draft.add(message)
+    return draft.finish(min(tokens * 5, MAX_CHARACTERS))
+
+
+def _is_work(message: Message) -> bool:
+    if isinstance(message, UserMessage):
+        return message.kind in ("request", "steer", "context")
+    return not is_recalled(message)
+
+
+def _fade(age: int) -> float:
+    return max(_FAINTEST, float(0.5 ** (age / _HALF_LIFE)))
+
+
+def _ends(text: str) -> str:
+    return text if len(text) <= 2 * _SCANNED else f"{text[:_SCANNED]}\n{text[-_SCANNED:]}"
+
+
+class _Draft:
+    def __init__(self, ledger: Ledger, age: int) -> None:
+        self.age = age  # How many messages are still to come.
+        self.asks, self.asked = list(ledger.asks), ledger.asked
+        self.replies = list(ledger.replies)
+        self.calls = list(ledger.calls)
+        self.made = Counter({tally.tool: tally.calls for tally in ledger.tallies})
+        self.failed = Counter({tally.tool: tally.failures for tally in ledger.tallies})
+        self.changed, self.read = list(reversed(ledger.changed)), list(reversed(ledger.read))
+        self.weights = {name: weight * _fade(age) for name, weight in zip(ledger.names, ledger.weights, strict=True)}
+        self.open: dict[str, tuple[int, ToolCall, list[tuple[str, str]]]] = {}
+
+    def add(self, message: Message) -> None:
+        self.age -= 1
+        match message:
+            case UserMessage(kind="context"):
+                self.mention(names_in(_ends(message.text)), _BY_RESULT)
+            case UserMessage():
+                self.asked += 1
+                self.asks.append(Entry(message.seq, shorten(message.text, 2000) or "(no text)"))
+                self.mention(names_in(_ends(message.text)), _BY_USER)
+            case AssistantMessage():
+                self.add_reply(message)
+            case ToolResult():
+                self.add_result(message)
+
+    def add_reply(self, reply: AssistantMessage) -> None:
+        if said := shorten(reply.text, 1500):
+            self.replies.append(Entry(reply.seq, said))
+        thought = [part.text for part in reply.parts if isinstance(part, Thinking)]
+        self.mention(names_in(_ends("\n".join([*thought, reply.text]))), _BY_REPLY)
+        self.open = {}
+        for call in reply.calls:
+            arguments = arguments_of(call)
+            self.open[call.id] = (len(self.calls), call, arguments)
+            if call.name in RECALL_TOOLS:
+                continue
+            self.made[shorten(call.name, 64)] += 1
+            listed = ", ".join(f"{key}={shorten(value, 100)}".removeprefix("=") for key, value in arguments[:8])
+            self.calls.append(Entry(reply.seq, shorten(f"{call.name}({listed})", 240)))
+            # A short value is a name whatever it looks like: a city, a person, a path with spaces.
+            whole = {value: 0.5 for _, value in arguments if 2 <= len(value) <= 24 and _is_label(value)}
+            self.mention(whole | names_in(_ends("\n".join(value for _, value in arguments))), _BY_CALL)
+
+    def add_result(self, result: ToolResult) -> None:
+        text = _ends(result.text)
+        if opened := self.open.pop(result.call_id, None):
+            place, call, arguments = opened
+            if call.name in RECALL_TOOLS:
+                return
+            line = self.calls[place]
+            if result.is_error or _FAILURE.match(text):
+                self.failed[shorten(call.name, 64)] += 1
+                self.calls[place] = Entry(line.seq, f"FAILED {line.text} -> {shorten(text, 100)}")
+            else:
+                self.calls[place] = Entry(line.seq, f"{line.text} -> {shorten(text, 60) if len(text) < 60 else 'ok'}")
+                self.add_files(call.name, arguments)
+        if _fade(self.age) > _FAINTEST or len(self.weights) < _CROWD // 10:
+            self.mention(names_in(text), _BY_RESULT)
+
+    def add_files(self, tool: str, arguments: list[tuple[str, str]]) -> None:
+        """Tools are the user's own, so what a call did to a file is told from the words in its name and keys."""
+        paths = [value for key, value in arguments if _FILE_KEYS.intersection(parts_of(key)[-1:])]
+        verbs = set(parts_of(tool))
+        verbs.update(*(parts_of(value) for key, value in arguments if key == "command" and value.isidentifier()))
+        if "patch" in verbs:
+            paths += [path for _, value in arguments for path in _PATCHED.findall(value)]
+        paths = [path for path in paths if 0 < len(path) <= 2 * LONGEST and path.isprintable()]
+        if verbs & _CHANGES:
+            self.changed += paths
+        elif verbs & _READS:
+            self.read += paths
+
+    def mention(self, names: dict[str, float], weight: float) -> None:
+        weight *= _fade(self.age)
+        for name, sureness in names.items():
+            self.weights[name] = self.weights.get(name, 0) + weight * sureness
+        if len(self.weights) > _CROWD:
+            self.weights = {name: self.weights[name] for name in self.best_names(_CROWD // 4)}
+
+    def best_names(self, count: int) -> list[str]:
+        return heapq.nlargest(count, self.weights, key=lambda name: self.weights[name] / (len(name) + 8) ** 0.5)
+
+    def finish(self, room: int) -> Ledger:
+        """`room` is the most characters that will be shown."""
+        changed = dict.fromkeys(reversed(self.changed))
+        read = dict.fromkeys(path for path in reversed(self.read) if path not in changed)
+        names = take(self.best_names(room // 8), room * 1.25, len)
+        tools = take((tool for tool, _ in self.made.most_common()), room / 8, lambda tool: len(tool) + 4)
+        return Ledger(
+            asks=tuple(fit(_distinct(self.asks), room * 0.9, len, keep_first=True)),
+            asked=self.asked,
+            replies=tuple(fit(self.replies[-4:], room * 0.3, len)),
+            calls=tuple(fit(self.calls[-40:], room * 0.3, len)),
+            tallies=tuple(Tally(tool, self.made[tool], self.failed[tool]) for tool in tools),
+            changed=tuple(take(changed, room / 4, len)),
+            read=tuple(take(read, room / 6, len)),
+            names=tuple(names),
+            weights=tuple(max(1, round(self.weights[name])) for name in names),
+        )
+
+
+def _is_label(value: str) -> bool:
+    return value.replace(" ", "").isalpha() and value == value.strip() and value not in ("true", "false", "null")
+
+
+def _distinct(asks: Iterable[Entry]) -> list[Entry]:
+    """A request that was made again is told once, at its latest place."""
+    return sorted({ask.text: ask for ask in asks}.values(), key=lambda ask: ask.seq)

@@ -1,0 +1,111 @@
+"""Turns text into search terms. The index and the query go through the same steps, so any query is just text.
+
+A text's terms are its words (`getuserdetails`), their parts (`get`, `user`, `detail`), and each two words that
+punctuation joins (`src.main`, `main.py`), which make a path or an id rare although its words are common. Scripts
+that are written without spaces give each character and each two in a row.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from itertools import pairwise
+
+from .content import clean
+
+# Thai, Lao, Myanmar, Khmer, dingbats, kana, Han, Hangul and emoji, as the inside of a character class.
+UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7a3"
+    "\U0001f300-\U0001faff\U00020000-\U000323af"
+)
+
+_LONGEST = 64  # A longer word is known by its start, and has no parts.
+_SLICE = 100_000  # A regular expression holds the interpreter's lock, so no call gets more characters than this.
+
+_WORD = rf"(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"  # Indic vowel signs are not `\w`.
+_JOINT = r"[-./\\:@]"
+_RUNS = re.compile(rf"([{UNSPACED}]++)|{_WORD}(?:{_JOINT}{{1,3}}{_WORD})*+")
+_JOINTS = re.compile(f"{_JOINT}+")
+_SEAMS = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
+_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u0655\ufe0f]+")
+_COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
+_ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
+_AFTER_ESCAPE = re.compile(r"\\[nrt](?=([^\s\\]{1,200}))")
+
+
+def _unadorned(text: str) -> str:
+    """Without colour codes, accents or full-width forms, and with JSON's `\\uXXXX` read as the character."""
+    text = clean(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), _COLOURS.sub("", text)))
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
+
+
+def _slices(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        end = start + _SLICE
+        if end < len(text):
+            end = max(text.rfind(mark, end - _SLICE // 2, end) for mark in ' \n",。') + 1 or end
+        yield text[start:end]
+        start = end
+
+
+def simplify(text: str) -> str:
+    """The form in which a query is compared with a text."""
+    return "".join([_unadorned(piece).casefold() for piece in _slices(text)])
+
+
+def place_in(text: str, place: int) -> int:
+    """About where in `text` the character at `place` in `simplify(text)` came from."""
+    start, end = 0, len(text)
+    while end - start > 1:
+        middle = (start + end) // 2
+        if place < (length := len(simplify(text[start:middle]))):
+            end = middle
+        else:
+            start, place = middle, place - length
+    return start
+
+
+def parts_of(word: str) -> list[str]:
+    """`getUserIDs_v2` gives `get`, `user`, `ids`, `v` and `2`. A plural of four letters or more loses its `s`."""
+    parts = [part.casefold() for part in _SEAMS.split(word[:_LONGEST]) if part]
+    return [part.removesuffix("s") if len(part) > 3 else part for part in parts]
+
+
+def _terms(text: str) -> tuple[list[str], list[str], list[str]]:
+    """The exact terms, the loose ones, and the single characters of unspaced scripts."""
+    exact: list[str] = []
+    loose: list[str] = []
+    characters: list[str] = []
+    for run, unspaced in {match[0]: match[1] for match in _RUNS.finditer(text)}.items():
+        if unspaced:
+            pairs = [first + second for first, second in pairwise(run)] or [run]
+            exact += pairs
+            loose += pairs
+            characters += run
+            continue
+        words = _JOINTS.split(run)
+        wholes = [word[:_LONGEST].casefold() for word in words]
+        exact += wholes
+        exact += map(".".join, pairwise(wholes))
+        for word, whole in zip(words, wholes, strict=True):
+            loose += parts_of(word) if len(word) <= _LONGEST else [whole]
+    return exact, loose, characters
+
+
+def index_terms(text: str) -> list[str]:
+    terms: set[str] = set()
+    for piece in _slices(text):
+        piece = _unadorned(" ".join(dict.fromkeys(piece.split())))
+        # In `\name` the `n` may be an escape in JSON or part of a Windows path, so both readings are kept.
+        terms.update(*_terms(" ".join([piece, *_AFTER_ESCAPE.findall(piece)])))
+    return sorted(terms)
+
+
+def query_terms(query: str) -> tuple[list[str], list[str]]:
+    """The terms of a text that has `query` as it is written, and those of one that only has its parts."""
+    exact, loose, _ = _terms(_unadorned(query))
+    return list(dict.fromkeys(exact)), list(dict.fromkeys(loose))
