@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from ...runtime.errors import FoldlineError
 
+FORMAT = 1  # The version of the tables. See docs/stored-format.md.
+
 
 class StoreError(FoldlineError):
     """The store could not be opened, read or written. What it held before is unchanged."""
@@ -51,10 +53,41 @@ class SessionInfo(Struct, frozen=True, gc=False):
     updated_at: float  # Seconds since 1970.
 
 
+class Append(Struct, frozen=True, gc=False):
+    """The arguments of one `Store.append`, as they wait for a commit."""
+
+    session_id: str
+    expected: Head
+    rows: Sequence[Row]
+    blobs: Sequence[Blob]
+
+
+def head_moved(session_id: str) -> HeadMoved:
+    return HeadMoved(f"Another writer has changed session {session_id!r}, so nothing was written. Read it again.")
+
+
+def fork_refused(session_id: str, new_id: str) -> HeadMoved:
+    return HeadMoved(f"Session {new_id!r} exists already, or {session_id!r} has changed, so nothing was copied.")
+
+
+def not_open() -> StoreError:
+    return StoreError("The store is not open. Use it inside `async with RuntimeKernel(...)`.")
+
+
+def already_open() -> StoreError:
+    return StoreError("The store is already open. A kernel opens and closes its store, so give each one its own.")
+
+
+def check_format(name: str, version: int) -> None:
+    if version != FORMAT:
+        raise StoreError(f"The store {name} has format {version}, and this release reads {FORMAT}. Upgrade Foldline.")
+
+
 class Store(Protocol):
     """Every method raises `StoreError` if it fails. A write is all or nothing, and is durable once it returns.
 
     A session that does not exist reads as an empty one. A store can be opened again after it is closed.
+    A write whose caller is cancelled may still happen, whole.
     """
 
     async def open(self) -> None: ...
@@ -71,7 +104,10 @@ class Store(Protocol):
     async def head(self, session_id: str) -> Head: ...
 
     async def append(self, session_id: str, expected: Head, rows: Sequence[Row], blobs: Sequence[Blob] = ()) -> None:
-        """Add `rows` if the head is still `expected`, else raise `HeadMoved`. `EMPTY` creates the session."""
+        """Add `rows` if the head is still `expected`, else raise `HeadMoved`. `EMPTY` creates the session.
+
+        There is at least one row, and they are numbered on from `expected`.
+        """
 
     async def read(self, session_id: str, first: int, last: int) -> list[Row]:
         """The rows from `first` to `last` inclusive, in order, as they are stored: a missing one is just absent."""
@@ -96,7 +132,7 @@ class Store(Protocol):
         """The newest `limit` indexed events that have all of `terms`, newest first. A rare false hit is allowed."""
 
     async def fork(self, session_id: str, new_id: str, through: Head) -> None:
-        """Copy the events up to `through` and share their blobs.
+        """Copy the events up to `through`, one at least, and share their blobs.
 
         Raises `HeadMoved` if `new_id` exists, or if the event `through.count` does not have `through.digest`.
         """
