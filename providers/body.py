@@ -1,0 +1,36 @@
+"""A request's JSON, kept between requests so that each message is encoded once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+_BLOCK_BYTES = 128 * 1024  # httpx copies what is left of a block after each write, so one large block is slow to send.
+_encode = msgspec.json.Encoder().encode
+
+
+class Body:
+    """An object that has the `fixed` fields, then a growing array under `key`, then fields that may change."""
+
+    def __init__(self, owner: object, fixed: Json, key: str) -> None:
+        self.owner = owner
+        self.messages = 0  # How many of the request's messages the array stands for.
+        self._blocks: list[bytes] = []
+        self._open = bytearray(_encode({**fixed, key: []})[:-2])
+        self._comma = b""
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for encoded in [_encode(item) for item in items]:  # All or none, should one of them fail.
+            self._open += self._comma + encoded
+            self._comma = b","
+            while len(self._open) >= _BLOCK_BYTES:
+                self._blocks.append(bytes(self._open[:_BLOCK_BYTES]))
+                del self._open[:_BLOCK_BYTES]
+
+    def close(self, fields: Mapping[str, Any]) -> list[bytes]:
+        """The whole body, in blocks. `fields` is not empty."""
+        return [*self._blocks, b"".join((self._open, b"],", _encode(fields)[1:]))]

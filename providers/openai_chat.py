@@ -1,0 +1,128 @@
+"""OpenAI's Chat Completions API, and the many servers that copy it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from ..runtime.chat import chat_call, chat_content
+from ..runtime.content import Content, Media, Opaque, Text, Thinking
+from ..runtime.errors import ProviderError
+from ..runtime.events import AssistantMessage, Message, ToolResult, UserMessage
+from ..runtime.provider import Emit, Request
+from .body import Json
+from .http_provider import HTTPProvider
+from .openai_chat_stream import ChatReader
+
+# Rules that only some servers have: the vendors known to have each, and the refusal that reveals it on any other.
+_QUIRKS = {
+    "alternating_roles": (("mistral",), r"(?i)unexpected role 'user' after|roles must alternate|successive user"),
+    "short_call_ids": (("mistral",), r"(?i)tool call id.{0,80}length (of )?9"),
+    "no_stream_options": (("mistral",), r"stream_options"),
+    "reasoning_required": (
+        ("deepseek",),
+        r"reasoning_content.{0,40}(passed back|is missing)|Missing .reasoning_content",
+    ),
+    "signature_required": (("gemini",), r"missing a .?thought_signature"),
+    "max_completion_tokens": (("openai",), r"Use .max_completion_tokens. instead"),
+}
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # Google's documented stand-in.
+
+
+class OpenAIChat(HTTPProvider):
+    """A model behind `POST {base_url}/chat/completions`."""
+
+    _home = "openai"
+    _path = "chat/completions"
+    _array = "messages"
+    _reader = ChatReader
+
+    @functools.cached_property
+    def _quirks(self) -> frozenset[str]:
+        return frozenset(quirk for quirk, (vendors, _) in _QUIRKS.items() if self.vendor in vendors)
+
+    async def generate(self, request: Request, emit: Emit) -> AssistantMessage:
+        while True:
+            quirks = self._quirks
+            if request.memo.get("quirks") != quirks:
+                request.memo.pop(self.name, None)
+                request.memo["quirks"] = quirks
+            try:
+                return await super().generate(request, emit)
+            except ProviderError as error:
+                revealed = {quirk for quirk, (_, refusal) in _QUIRKS.items() if re.search(refusal, str(error))}
+                if revealed <= quirks:
+                    raise
+                self._quirks |= revealed
+
+    def _fixed(self, request: Request) -> Json:
+        functions = [
+            {"name": tool.name, "description": tool.description, "parameters": msgspec.Raw(tool.schema)}
+            for tool in request.tools
+        ]
+        return {"tools": [{"type": "function", "function": function} for function in functions] + self._extra_tools}
+
+    def _opening(self, request: Request) -> list[Json]:
+        return [{"role": "system", "content": request.instructions}] if request.instructions else []
+
+    def _settings(self, cap: int | None) -> Json:
+        return {
+            "max_completion_tokens" if "max_completion_tokens" in self._quirks else "max_tokens": cap,
+            "reasoning_effort": self._effort,
+            "stream_options": None if "no_stream_options" in self._quirks else {"include_usage": True},
+        }
+
+    def _items(self, messages: Sequence[Message], start: int) -> Iterator[Json]:
+        attachments: list[Content] = []
+        for at in range(start, len(messages)):
+            message = messages[at]
+            if isinstance(message, AssistantMessage):
+                if at and isinstance(messages[at - 1], AssistantMessage) and "alternating_roles" in self._quirks:
+                    yield {"role": "user", "content": "Go on."}
+                yield self._assistant(message)
+            elif isinstance(message, UserMessage):
+                yield from self._user(message.parts, at == 0 or isinstance(messages[at - 1], AssistantMessage))
+            else:
+                # A tool message holds only text, so media follows the last result of the batch, in a user message.
+                text, call_id = message.text, self._call_id(message.call_id)
+                if media := [part for part in message.parts if isinstance(part, Media)]:
+                    attachments += [Text(f"Attached to the result of tool call {call_id}:"), *media]
+                    text = text or "The result is attached below."
+                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+                if attachments and not (at + 1 < len(messages) and isinstance(messages[at + 1], ToolResult)):
+                    yield from self._user(tuple(attachments), False)
+                    attachments = []
+
+    def _user(self, parts: tuple[Content, ...], in_turn: bool) -> Iterator[Json]:
+        if not in_turn and "alternating_roles" in self._quirks:
+            yield {"role": "assistant", "content": "Noted."}
+        yield {"role": "user", "content": chat_content(parts)}
+
+    def _assistant(self, message: AssistantMessage) -> Json:
+        calls = [chat_call(call) | {"id": self._call_id(call.id)} for call in message.calls]
+        item: Json = {"role": "assistant", "content": message.text or (None if calls else "")}
+        if calls:
+            item["tool_calls"] = calls
+            if "signature_required" in self._quirks:
+                calls[0]["extra_content"] = _UNSIGNED
+        if "reasoning_required" in self._quirks:
+            item["reasoning_content"] = ""
+        for part in message.parts:
+            if isinstance(part, Thinking | Opaque) and part.data:
+                match msgspec.json.decode(part.data):
+                    case {"field": field} if isinstance(part, Thinking):
+                        item[field] = part.text
+                    case {"call": number, "extra_content": extra} if number < len(calls):
+                        calls[number]["extra_content"] = extra
+                    case {"reasoning_details": details}:
+                        item["reasoning_details"] = details
+        return item
+
+    def _call_id(self, call_id: str) -> str:
+        if "short_call_ids" not in self._quirks or (len(call_id) == 9 and call_id.isalnum()):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
