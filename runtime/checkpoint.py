@@ -42,7 +42,9 @@ class HistoryCompactCheckpoint(Struct, frozen=True, omit_defaults=True):
     ledger_text: str = ""  # The part of `ledger` that is shown beside the summary.
     ledger: Ledger | None = None
     previous_checkpoint_id: str | None = None
-    degraded: bool = False  # The summarizer failed, so the ledger is all that tells of the newest covered events.
+    carried: tuple[int, ...] = ()  # Covered events that still hold: settings, pins, the current turn's request.
+    degraded: bool = False  # The summarizer failed, so `summary` is an older one, which ends at `stale_boundary`.
+    stale_boundary: int = 0
 
     @property
     def version(self) -> int:
@@ -51,6 +53,11 @@ class HistoryCompactCheckpoint(Struct, frozen=True, omit_defaults=True):
     @property
     def source_digest(self) -> str:
         return self.coverage.source_digest
+
+    @property
+    def summarized(self) -> int:
+        """The last event that `summary` tells of."""
+        return self.stale_boundary if self.degraded or self.native else self.coverage.boundary
 
     def serves(self, origin: str) -> bool:
         """Whether the provider named `origin` can read this checkpoint."""
@@ -97,6 +104,7 @@ _REASONS = {
     "summary_too_long": "the summary left too little room",
     "rejected": "the summary was rejected in review",
     "breaker_open": "the summarizer keeps failing",
+    "session_busy": "another process is using the session",
     "store_failed": "the checkpoint could not be stored",
     "context_budget_exhausted": "the request does not fit the model's window",
 }

@@ -111,7 +111,7 @@ class TurnStarted(_Event, frozen=True, tag="turn_started"):
 
 
 class TurnEnded(_Event, frozen=True, tag="turn_ended"):
-    """A manual fold is a turn that has only this end, with its `outcome`."""
+    """A manual fold is a turn that has only this end, with its `outcome`. A turn that could not fit has one too."""
 
     status: Status
     reason: str = ""
@@ -119,15 +119,13 @@ class TurnEnded(_Event, frozen=True, tag="turn_ended"):
 
 
 class CheckpointRecorded(_Event, frozen=True, tag="history_compact_checkpoint_recorded"):
-    """A fold. Its last three fields let a session open from here without reading what is covered."""
+    """A fold. `session_usage` is the total so far, so that a session can open here without reading what is covered."""
 
     checkpoint: HistoryCompactCheckpoint
     trigger: Trigger = "manual"
     tokens_before: int = 0
     tokens_after: int = 0
     duration_ms: int = 0
-    carried: tuple[int, ...] = ()  # Covered events that still hold: settings, pins, the current turn's request.
-    answered: int = 0
     session_usage: Usage = NO_USAGE
 
 
