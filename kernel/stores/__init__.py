@@ -6,6 +6,7 @@ import os
 import re
 
 from .base import EMPTY, Blob, Head, HeadMoved, Row, SessionInfo, Store, StoreError
+from .postgres import PostgresStore
 from .sqlite import SQLiteStore
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Blob",
     "Head",
     "HeadMoved",
+    "PostgresStore",
     "Row",
     "SQLiteStore",
     "SessionInfo",
@@ -31,4 +33,6 @@ def open_store(spec: str | os.PathLike[str] | Store) -> Store:
     url = re.match(r"([A-Za-z][\w+.-]*)://", spec) if isinstance(spec, str) else None
     if not url:
         return SQLiteStore(spec)
+    if url[1] in ("postgresql", "postgres"):
+        return PostgresStore(os.fspath(spec))
     raise StoreError(f"No store has {url[1]}:// URLs. Give a SQLite file's path, ':memory:' or postgresql://...")

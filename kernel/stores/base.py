@@ -13,7 +13,7 @@ FORMAT = 1  # The version of the tables. See docs/stored-format.md.
 
 
 class StoreError(FoldlineError):
-    """The store could not be opened, read or written. What it held before is unchanged."""
+    """The store could not be opened, read or written. What it held before is still there."""
 
 
 class HeadMoved(StoreError):

@@ -16,6 +16,7 @@ from .worker import Unavailable
 APPLICATION_ID = int.from_bytes(b"Fold")
 BUSY_SECONDS = 30
 SCRUB_SECONDS = 5
+REWRITE_BYTES = 16_000_000
 
 _SCHEMA = (
     """CREATE TABLE sessions (
@@ -45,6 +46,8 @@ def connect(path: Path | None) -> sqlite3.Connection:
         create_private(path)
         if not path.is_file():
             raise StoreError(f"The store {path} is not a file. Give the path of a file, such as sessions.db.")
+        if path.stat().st_size == 1:  # SQLite would take it for an empty file, and overwrite it.
+            raise StoreError(f"{path} is not a Foldline store. Choose another path.")
         if not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
             raise PermissionError("Permission denied")
     db = sqlite3.connect(path or ":memory:", timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
@@ -89,20 +92,27 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
 
 
 def scrub(db: sqlite3.Connection) -> None:
-    """Empty the write-ahead log, which still holds what has just been deleted."""
+    """Remove from the files what has been deleted from the tables."""
 
     def truncate() -> None:
         if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-            raise BlockingIOError
+            raise BlockingIOError("another program is reading the store")
 
     db.execute(f"PRAGMA busy_timeout = {SCRUB_SECONDS * 1000}")
     try:
+        # `secure_delete` zeroes a row, but not the stray copies that page splits have left in other pages' free
+        # space. Only a rewrite removes those, and no session can commit during one.
+        (size,) = db.execute(
+            "SELECT (page_count - freelist_count) * page_size"
+            " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        ).fetchone()
+        if size <= REWRITE_BYTES:
+            db.executescript("INSERT INTO search (search) VALUES ('optimize'); VACUUM")
         _patiently(truncate, SCRUB_SECONDS)
-    except BlockingIOError:
+    except (sqlite3.OperationalError, BlockingIOError) as error:
         raise StoreError(
-            "The session is deleted, but its bytes stay in the store's -wal file while another program reads the "
-            "store. Delete it again when that has finished."
-        ) from None
+            f"The session is deleted, but its bytes are still in the store's files ({error}). Delete it again later."
+        ) from error
     finally:
         db.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
 
