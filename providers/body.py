@@ -16,8 +16,8 @@ _encode = msgspec.json.Encoder().encode
 class Body:
     """An object that has the `fixed` fields, then a growing array under `key`, then fields that may change."""
 
-    def __init__(self, owner: object, fixed: Json, key: str) -> None:
-        self.owner = owner
+    def __init__(self, dialect: object, fixed: Json, key: str) -> None:
+        self.dialect = dialect  # All else that the encoding depends on.
         self.messages = 0  # How many of the request's messages the array stands for.
         self._blocks: list[bytes] = []
         self._open = bytearray(_encode({**fixed, key: []})[:-2])

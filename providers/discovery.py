@@ -2,53 +2,77 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
+
+import msgspec
 
 from ..runtime.errors import ProviderError
-from .body import Json
 
 if TYPE_CHECKING:
     from .endpoint import Endpoint
 
 # Each states the window being served. A model's trained length is not among them: a local server may serve less.
 _WINDOW_KEYS = (
-    "n_ctx",  # llama.cpp, under `meta`
     "max_model_len",  # vLLM, SGLang
-    "loaded_context_length",  # LM Studio
     "max_input_tokens",  # Anthropic, LiteLLM
     "context_length",  # OpenRouter, Together, Ollama's loaded models
     "context_window",  # Groq
     "max_context_length",  # Mistral
 )
-_LISTINGS = {"ollama": "../api/ps", "lmstudio": "../api/v0/models"}
 
 
-async def describe(endpoint: Endpoint, path: str) -> Any:
-    """What the server has at `path`, or None. Raises if it is down or refuses the key, as a request would."""
+class Served(NamedTuple):
+    window: int
+    max_output_tokens: int | None = None
+
+
+async def ask_server(endpoint: Endpoint, vendor: str, model: str) -> Served | None:
+    """Raises `ProviderError` only if the server is down or refuses the key."""
+    match vendor:
+        case "openai":  # Its list states no windows.
+            return None
+        case "ollama":  # It picks the window as it loads the model, and a request with no prompt loads it.
+            await _page(endpoint, "../api/generate", msgspec.json.encode({"model": model, "stream": False}))
+            return _stated(_find(await _page(endpoint, "../api/ps"), model))
+        case "lmstudio":
+            return _stated(_find(await _page(endpoint, "../api/v0/models"), model), ("loaded_context_length",))
+        case "anthropic" | "anthropic-compatible":  # The list is paged, and leaves out aliases.
+            if served := _stated(await _page(endpoint, f"models/{quote(model, safe='')}")):
+                return served
+    if served := _stated(_find(await _page(endpoint, "models"), model)):
+        return served
+    with suppress(ProviderError):
+        match await _page(endpoint, "../props"):  # llama.cpp
+            case {"default_generation_settings": settings}:
+                return _stated(settings, ("n_ctx",))
+    return None
+
+
+async def _page(endpoint: Endpoint, path: str, *body: bytes) -> object:
     try:
-        return await endpoint.fetch(path, object)
+        return await endpoint.fetch(path, object, body)
     except ProviderError as error:
         if error.kind == "connection" or error.status == 401:
             raise
         return None
 
 
-async def listed_model(endpoint: Endpoint, vendor: str, model: str) -> Json:
-    """The model's entry in the server's list."""
-    match await describe(endpoint, _LISTINGS.get(vendor, "models")):
-        case {"data": [*listed]} | {"models": [*listed]} | [*listed]:
-            entries = [entry for entry in listed if isinstance(entry, dict)]
-        case _:
-            return {}
-    for entry in entries:
-        if entry.get("id", entry.get("name")) in (model, f"{model}:latest"):
-            return {} if entry.get("state") == "not-loaded" else entry
-    match entries:
-        case [{"owned_by": "llamacpp"} as entry]:  # It serves its one model under any name.
-            return entry
-    return {}
+def _find(listing: object, model: str) -> object:
+    match listing:
+        case {"data": list(entries)} | {"models": list(entries)} | list(entries):
+            for entry in entries:
+                match entry:
+                    case {"id": name} | {"name": name} if name in (model, f"{model}:latest"):
+                        return entry
+    return None
 
 
-def stated(entry: Json, keys: tuple[str, ...] = _WINDOW_KEYS) -> int | None:
-    fields = {**entry, **meta} if isinstance(meta := entry.get("meta"), dict) else entry
-    return next((value for key in keys if isinstance(value := fields.get(key), int) and value > 0), None)
+def _stated(entry: object, keys: tuple[str, ...] = _WINDOW_KEYS) -> Served | None:
+    if not isinstance(entry, dict):
+        return None
+    if "meta" in entry and (served := _stated(entry["meta"], ("n_ctx",))):  # llama.cpp
+        return served
+    sizes = {key: value for key, value in entry.items() if isinstance(value, int) and value > 0}
+    return next((Served(sizes[key], sizes.get("max_tokens")) for key in keys if key in sizes), None)

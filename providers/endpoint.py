@@ -6,6 +6,7 @@ import base64
 import itertools
 import random
 import re
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ import msgspec
 from httpx_sse import EventSource
 
 from ..runtime.errors import ProviderError
+from ..runtime.provider import Emit
+from ..runtime.updates import TextReset
 from .connections import Connections
 from .failures import classify_error
 from .reader import ErrorEvent, Reader
@@ -81,30 +84,45 @@ class Endpoint:
         self._urls: dict[str, httpx.URL] = {}
 
     async def stream(
-        self, path: str, body: Sequence[bytes], start: Callable[[], Reader], headers: Mapping[str, str]
+        self, path: str, body: Sequence[bytes], headers: Mapping[str, str], start: Callable[[], Reader], emit: Emit
     ) -> Reader:
         """Feed the reply's events to a reader from `start`, a new one for each attempt. Return the one that ended."""
+        spoke = False
 
         async def read(response: httpx.Response) -> Reader:
+            nonlocal spoke
             if "text/event-stream" not in response.headers.get("content-type", ""):
                 raise await self._unexpected(response, "an event stream")
             reader, failure = start(), None
-            # Reading to the end keeps the connection, but a server that lingers after its last event is not waited for.
-            with anyio.CancelScope() as scope:
-                async with aclosing(EventSource(response).aiter_sse()) as events:
-                    async for event in events:
-                        if failure or not event.data:
-                            continue
-                        failure = self._feed(reader, event.event, event.data)
-                        if failure or reader.closed:
-                            scope.deadline = min(scope.deadline, anyio.current_time() + _LINGER_SECONDS)
+            try:
+                # Reading to the end keeps the connection, but a server that lingers after its last event is left.
+                with anyio.CancelScope() as scope:
+                    async with aclosing(EventSource(response).aiter_sse()) as events:
+                        async for event in events:
+                            if failure or reader.closed or not event.data:
+                                continue
+                            failure = self._feed(reader, event.event, event.data)
+                            while reader.deltas:
+                                spoke = True
+                                emit(reader.deltas.pop(0))
+                            if failure or reader.closed:
+                                scope.deadline = anyio.current_time() + _LINGER_SECONDS
+            except httpx.TransportError:
+                if not (failure or reader.closed):
+                    raise
             if failure or not reader.whole:
                 raise failure or ProviderError("The stream ended before the reply did.", "connection")
             return reader
 
-        return await self._retry(path, body, headers, read)
+        def retract() -> None:
+            nonlocal spoke
+            if spoke:
+                spoke = False
+                emit(TextReset())
 
-    async def fetch(self, path: str, shape: type[T], body: Sequence[bytes] = (), headers: Mapping[str, str] = {}) -> T:
+        return await self._retry(self._request(path, body, headers), read, retract)
+
+    async def fetch(self, path: str, shape: type[T], body: Sequence[bytes] = ()) -> T:
         """POST `body`, or GET if there is none, and decode the JSON that comes back."""
 
         async def read(response: httpx.Response) -> T:
@@ -113,7 +131,7 @@ class Endpoint:
             except (ValueError, RecursionError):
                 raise await self._unexpected(response, "the JSON expected") from None
 
-        return await self._retry(path, body, headers, read)
+        return await self._retry(self._request(path, body, {}), read, lambda: None)
 
     async def aclose(self) -> None:
         await self._connections.aclose()
@@ -122,21 +140,17 @@ class Endpoint:
         try:
             if event == "error":
                 raise ErrorEvent
-            reader.feed(data)
+            if event not in ("ping", "keepalive"):
+                reader.feed(data)
         except ErrorEvent:
             return classify_error(200, self._redact(data))
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return ProviderError(f"The stream holds a malformed event: {self._redact(data)[:200]!r}", "connection")
         return None
 
     async def _retry(
-        self,
-        path: str,
-        body: Sequence[bytes],
-        headers: Mapping[str, str],
-        read: Callable[[httpx.Response], Awaitable[T]],
+        self, request: httpx.Request, read: Callable[[httpx.Response], Awaitable[T]], retract: Callable[[], None]
     ) -> T:
-        request = self._request(path, body, headers)
         attempts = itertools.count(1)
         while True:
             advice = None
@@ -156,7 +170,7 @@ class Endpoint:
                     f"The server sent nothing for {self._timeout.read:g} s. If it is just slow, raise idle_timeout="
                 )
                 error = ProviderError(silence, "connection")
-            except (httpx.RequestError, OSError) as raised:
+            except (httpx.RequestError, ssl.SSLError) as raised:
                 cause = f"{type(raised).__name__}: {self._redact(str(raised))}".removesuffix(": ")
                 error = ProviderError(f"The connection failed ({cause}). Check the server and its URL.", "connection")
             attempt = next(attempts)
@@ -167,6 +181,7 @@ class Endpoint:
             if not transient or attempt > self._max_retries or wait > _LONGEST_WAIT:
                 error.args = (f"{self._label}: {error}",)
                 raise error
+            retract()
             await anyio.sleep(wait)
 
     def _request(self, path: str, body: Sequence[bytes], headers: Mapping[str, str]) -> httpx.Request:

@@ -59,7 +59,8 @@ _NAMES_INPUT = r"\b(?:prompts?|inputs?|messages|conversation)(?:\b|_)"
 _CAP_TOO_HIGH = rf"(?:{_CAP}|output tokens).{{0,80}}(?:{_TOO_MUCH}|range|> ?\d|less than|at most|between)"
 _THINKING = (
     r"signature.{0,40}thinking|thinking.{0,60}(?:block|signature)|thought.?signature|encrypted[ _]content|"
-    r"of type .reasoning|required .reasoning|reasoning_content|\brs_\w+.{0,10} not found"
+    r"of type .reasoning|required .reasoning|reasoning_content|\brs_\w+.{0,10} not found|"
+    r"compaction_(?:signature_invalid|content_mismatch)"
 )
 _NO_TOOLS = (
     r"(?:not|n't|no endpoints found that) support (?:tool|function)(?:s\b| use| call)|"
@@ -166,7 +167,7 @@ def _kind(status: int, text: str) -> ErrorKind:
         return "thinking"
     if says(_NO_TOOLS):
         return "tools_unsupported"
-    if says("failed to parse|jinja|roles must alternate"):  # Local servers answer these with a 500.
+    if says("failed to parse|jinja|roles must alternate|not supported"):  # Local servers answer these with a 500.
         return "bad_request"
     if status in (408, 409) or status >= 500 or (not status and (says(_BUSY) or not says("invalid|not.found|policy"))):
         return "capacity"

@@ -7,16 +7,15 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from urllib.parse import urlsplit
 
-from ..runtime.content import Usage
 from ..runtime.errors import ProviderError
 from ..runtime.events import AssistantMessage, Finish, Message
 from ..runtime.provider import Emit, Limits, Request
-from ..runtime.updates import TextReset
 from .body import Body, Json
-from .discovery import listed_model, stated
+from .discovery import Served, ask_server
+from .media import REFUSED_THROUGH, sendable, set_media_aside
 from .reader import Reader
 from .vendors import VENDORS, known_window, vendor_at
 
@@ -25,8 +24,17 @@ if TYPE_CHECKING:
 
     from .endpoint import Endpoint
 
+NO_TEXT = "(empty)"  # Stands in where a server refuses an empty message.
+
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
 _RESERVED = frozenset({"messages", "input", "system", "instructions", "stream"})
+
+
+class Quirk(NamedTuple):
+    """A rule that only some servers have: the refusal that reveals it, and a vendor that is known to have it."""
+
+    refusal: str
+    vendor: str = ""
 
 
 class HTTPProvider(ABC):
@@ -36,6 +44,7 @@ class HTTPProvider(ABC):
     _path: ClassVar[str]
     _array: ClassVar[str]  # The field that holds the history.
     _reader: ClassVar[type[Reader]]
+    _known_quirks: ClassVar[Mapping[str, Quirk]] = {}
 
     def __init__(
         self,
@@ -56,8 +65,11 @@ class HTTPProvider(ABC):
     ) -> None:
         if not model:
             raise ValueError("The model's name is empty.")
-        sizes = {"context_window": context_window, "max_output_tokens": max_output_tokens}
-        for option, size in {**sizes, "max_connections": max_connections}.items():
+        for option, size in (
+            ("context_window", context_window),
+            ("max_output_tokens", max_output_tokens),
+            ("max_connections", max_connections),
+        ):
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise ValueError(f"{option} must be a positive whole number, not {size!r}.")
         self._extra_body = dict(extra_body or {})
@@ -78,6 +90,7 @@ class HTTPProvider(ABC):
                 raise ValueError(f"The header {name!r} holds a character that HTTP does not allow. Check the key.")
         self._missing_variable = "" if key or extra or http_client else variable
         self._window, self._cap, self._effort = context_window, max_output_tokens, reasoning_effort
+        self._quirks = frozenset(name for name, quirk in self._known_quirks.items() if quirk.vendor == self.vendor)
         self._limits: Limits | None = None
         self._http: Json = {"max_retries": max_retries, "idle_timeout": idle_timeout}
         self._http.update(max_connections=max_connections, http_client=http_client)
@@ -94,8 +107,8 @@ class HTTPProvider(ABC):
         """What stands in the history before the first message."""
 
     @abstractmethod
-    def _items(self, messages: Sequence[Message], start: int) -> Iterable[Any]:
-        """The wire form of `messages[start:]`. It may depend on earlier messages, but not on later ones."""
+    def _items(self, previous: Message | None, messages: Sequence[Message]) -> Iterable[Any]:
+        """The wire form of `messages`, which follow `previous`. They never part the results of one reply."""
 
     @abstractmethod
     def _settings(self, cap: int | None) -> Json:
@@ -104,7 +117,7 @@ class HTTPProvider(ABC):
     def _base_headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
-    def _request_headers(self, request: Request) -> dict[str, str]:
+    def _request_headers(self, request: Request, fields: Json) -> dict[str, str]:
         return {}
 
     @functools.cached_property
@@ -115,22 +128,31 @@ class HTTPProvider(ABC):
             raise ProviderError(f"{self.name} needs a key. Set {self._missing_variable}, or pass api_key=.", "auth")
         return Endpoint(self._base_url, self._headers, label=self.name, **self._http)
 
+    def _default_cap(self, served: Served) -> int | None:
+        return None
+
     async def limits(self) -> Limits:
         if self._limits is None:
-            self._limits = await self._discover()
+            served = Served(self._window) if self._window else await self._discover()
+            self._window = served.window
+            self._limits = Limits(served.window, self._cap or self._default_cap(served))
         return self._limits
 
-    async def _discover(self) -> Limits:
-        ask = not self._window and vendor_at(self._base_url) != "openai"  # OpenAI's list states no windows.
-        entry = await listed_model(self._endpoint, self.vendor, self.model) if ask else {}
-        return Limits(self._choose_window(entry), self._cap)
-
-    def _choose_window(self, entry: Json) -> int:
+    async def _discover(self) -> Served:
         local = (
             self.vendor in VENDORS and not VENDORS[self.vendor].key_variable
         )  # It may serve less than the model can.
-        if window := self._window or stated(entry) or (None if local else known_window(self.model)):
-            return window
+        known = None if local else known_window(self.model)
+        try:
+            served = await ask_server(self._endpoint, self.vendor, self.model)
+        except ProviderError:
+            if not known:
+                raise
+            served = None
+        if served:
+            return served
+        if known:
+            return Served(known)
         raise ProviderError(
             f"The context window of {self.name} is unknown, and the server does not state it. "
             "Pass context_window= (on the command line, --window) with the number of tokens that the server allows."
@@ -138,35 +160,37 @@ class HTTPProvider(ABC):
 
     async def generate(self, request: Request, emit: Emit) -> AssistantMessage:
         cap = request.max_output_tokens or self._cap
-        body = self._body(request).close(self._fields(self._settings(cap)) | {"stream": True})
-        reader = await self._stream(body, emit, self._request_headers(request))
-        finish = self._finish(reader.finish or "stop", reader.usage, cap)
-        return AssistantMessage(tuple(reader.parts()), reader.usage, finish)
+        while True:
+            quirks = self._quirks
+            try:
+                reader = await self._stream(request, self._fields(self._settings(cap)), emit)
+                return AssistantMessage(tuple(reader.parts()), reader.usage, self._finish(reader, cap))
+            except ProviderError as error:
+                refusal = str(error).removeprefix(self.name)
+                revealed = {name for name, quirk in self._known_quirks.items() if re.search(quirk.refusal, refusal)}
+                self._quirks |= revealed
+                if revealed <= quirks and not (error.kind == "bad_request" and set_media_aside(request, refusal)):
+                    raise
 
     async def aclose(self) -> None:
         if "_endpoint" in vars(self):
             await self._endpoint.aclose()
 
-    async def _stream(self, body: list[bytes], emit: Emit, headers: Mapping[str, str]) -> Reader:
-        last: Reader | None = None
-
-        def start() -> Reader:
-            nonlocal last
-            if last and last.spoke:
-                emit(TextReset())
-            last = self._reader(self.name, emit)
-            return last
-
-        return await self._endpoint.stream(self._path, body, start, headers)
+    async def _stream(self, request: Request, fields: Json, emit: Emit) -> Reader:
+        body, headers = self._body(request).close({**fields, "stream": True}), self._request_headers(request, fields)
+        return await self._endpoint.stream(self._path, body, headers, lambda: self._reader(self.name), emit)
 
     def _body(self, request: Request) -> Body:
+        messages, refused = request.messages, request.memo.get(REFUSED_THROUGH, 0)
+        dialect = (self, self._quirks, refused)
         body: Body | None = request.memo.get(self.name)
-        if body is None or body.owner is not self or body.messages > len(request.messages):
-            body = Body(self, {key: value for key, value in self._fixed(request).items() if value}, self._array)
+        if body is None or body.dialect != dialect or body.messages > len(messages):
+            body = Body(dialect, {key: value for key, value in self._fixed(request).items() if value}, self._array)
             body.extend(self._opening(request))
             request.memo[self.name] = body
-        body.extend(self._items(request.messages, body.messages))
-        body.messages = len(request.messages)
+        new = [sendable(messages[at], refused=at < refused) for at in range(body.messages, len(messages))]
+        body.extend(self._items(messages[body.messages - 1] if body.messages else None, new))
+        body.messages = len(messages)
         return body
 
     def _fields(self, settings: Json) -> Json:
@@ -176,14 +200,12 @@ class HTTPProvider(ABC):
             fields[key] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
         return {key: value for key, value in fields.items() if value is not None}
 
-    def _finish(self, finish: Finish, usage: Usage, cap: int | None) -> Finish:
+    def _finish(self, reader: Reader, cap: int | None) -> Finish:
         """Most servers report a full window as if the output cap had been reached."""
-        if finish == "length" and (self._fills_window(usage) or 0 < usage.output_tokens < (cap or 0)):
+        stopped_short = 0 < reader.usage.output_tokens < (cap or 0)
+        if reader.finish == "length" and (stopped_short or reader.usage.total_tokens == self._window):
             return "window"
-        return finish
-
-    def _fills_window(self, usage: Usage) -> bool:
-        return usage.total_tokens == (self._limits.context_window if self._limits else self._window)
+        return reader.finish or "stop"
 
 
 def _public_part(base_url: str) -> str:

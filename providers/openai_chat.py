@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from ..runtime.chat import chat_call, chat_content
 from ..runtime.content import Content, Media, Opaque, Text, Thinking
-from ..runtime.errors import ProviderError
 from ..runtime.events import AssistantMessage, Message, ToolResult, UserMessage
-from ..runtime.provider import Emit, Request
+from ..runtime.provider import Request
 from .body import Json
-from .http_provider import HTTPProvider
+from .http_provider import NO_TEXT, HTTPProvider, Quirk
 from .openai_chat_stream import ChatReader
 
-# Rules that only some servers have: the vendors known to have each, and the refusal that reveals it on any other.
 _QUIRKS = {
-    "alternating_roles": (("mistral",), r"(?i)unexpected role 'user' after|roles must alternate|successive user"),
-    "short_call_ids": (("mistral",), r"(?i)tool call id.{0,80}length (of )?9"),
-    "no_stream_options": (("mistral",), r"stream_options"),
-    "reasoning_required": (
-        ("deepseek",),
-        r"reasoning_content.{0,40}(passed back|is missing)|Missing .reasoning_content",
+    "alternating_roles": Quirk(r"(?i)unexpected role 'user' after|roles must alternate|successive user", "mistral"),
+    "short_call_ids": Quirk(r"(?i)tool call id.{0,80}length (of )?9", "mistral"),
+    "no_stream_options": Quirk(r"stream_options", "mistral"),
+    "reasoning_required": Quirk(
+        r"reasoning_content.{0,40}(passed back|missing)|Missing .reasoning_content", "deepseek"
     ),
-    "signature_required": (("gemini",), r"missing a .?thought_signature"),
-    "max_completion_tokens": (("openai",), r"Use .max_completion_tokens. instead"),
+    "signature_required": Quirk(r"missing a .?thought_signature", "gemini"),
+    "max_completion_tokens": Quirk(r"Use .max_completion_tokens. instead", "openai"),
 }
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # Google's documented stand-in.
 
@@ -40,24 +35,7 @@ class OpenAIChat(HTTPProvider):
     _path = "chat/completions"
     _array = "messages"
     _reader = ChatReader
-
-    @functools.cached_property
-    def _quirks(self) -> frozenset[str]:
-        return frozenset(quirk for quirk, (vendors, _) in _QUIRKS.items() if self.vendor in vendors)
-
-    async def generate(self, request: Request, emit: Emit) -> AssistantMessage:
-        while True:
-            quirks = self._quirks
-            if request.memo.get("quirks") != quirks:
-                request.memo.pop(self.name, None)
-                request.memo["quirks"] = quirks
-            try:
-                return await super().generate(request, emit)
-            except ProviderError as error:
-                revealed = {quirk for quirk, (_, refusal) in _QUIRKS.items() if re.search(refusal, str(error))}
-                if revealed <= quirks:
-                    raise
-                self._quirks |= revealed
+    _known_quirks = _QUIRKS
 
     def _fixed(self, request: Request) -> Json:
         functions = [
@@ -76,35 +54,36 @@ class OpenAIChat(HTTPProvider):
             "stream_options": None if "no_stream_options" in self._quirks else {"include_usage": True},
         }
 
-    def _items(self, messages: Sequence[Message], start: int) -> Iterator[Json]:
+    def _items(self, previous: Message | None, messages: Sequence[Message]) -> Iterator[Json]:
         attachments: list[Content] = []
-        for at in range(start, len(messages)):
-            message = messages[at]
+        for before, message, after in zip([previous, *messages], messages, [*messages[1:], None], strict=False):
             if isinstance(message, AssistantMessage):
-                if at and isinstance(messages[at - 1], AssistantMessage) and "alternating_roles" in self._quirks:
+                if isinstance(before, AssistantMessage) and "alternating_roles" in self._quirks:
                     yield {"role": "user", "content": "Go on."}
                 yield self._assistant(message)
             elif isinstance(message, UserMessage):
-                yield from self._user(message.parts, at == 0 or isinstance(messages[at - 1], AssistantMessage))
+                yield from self._user(message.parts, in_turn=before is None or isinstance(before, AssistantMessage))
             else:
                 # A tool message holds only text, so media follows the last result of the batch, in a user message.
                 text, call_id = message.text, self._call_id(message.call_id)
                 if media := [part for part in message.parts if isinstance(part, Media)]:
                     attachments += [Text(f"Attached to the result of tool call {call_id}:"), *media]
                     text = text or "The result is attached below."
-                yield {"role": "tool", "tool_call_id": call_id, "content": text}
-                if attachments and not (at + 1 < len(messages) and isinstance(messages[at + 1], ToolResult)):
-                    yield from self._user(tuple(attachments), False)
+                yield {"role": "tool", "tool_call_id": call_id, "content": text or NO_TEXT}
+                if attachments and not isinstance(after, ToolResult):
+                    yield from self._user(tuple(attachments), in_turn=False)
                     attachments = []
 
-    def _user(self, parts: tuple[Content, ...], in_turn: bool) -> Iterator[Json]:
+    def _user(self, parts: tuple[Content, ...], *, in_turn: bool) -> Iterator[Json]:
         if not in_turn and "alternating_roles" in self._quirks:
             yield {"role": "assistant", "content": "Noted."}
-        yield {"role": "user", "content": chat_content(parts)}
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        has_media = len(texts) < len(parts)  # Servers for text-only models may refuse a list.
+        yield {"role": "user", "content": chat_content(parts) if has_media else "\n".join(texts)}
 
     def _assistant(self, message: AssistantMessage) -> Json:
         calls = [chat_call(call) | {"id": self._call_id(call.id)} for call in message.calls]
-        item: Json = {"role": "assistant", "content": message.text or (None if calls else "")}
+        item: Json = {"role": "assistant", "content": message.text or (None if calls else NO_TEXT)}
         if calls:
             item["tool_calls"] = calls
             if "signature_required" in self._quirks:

@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from ..runtime.content import Opaque, ReplyPart, Text, Thinking, ToolCall, Usage, clean
 from ..runtime.events import Finish
-from ..runtime.provider import Emit
 from ..runtime.updates import TextDelta, ThinkingDelta
 from .body import Json
 from .reader import ErrorEvent, Reader, decode, to_json
@@ -92,11 +91,12 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 class ChatReader(Reader):
-    def __init__(self, origin: str, emit: Emit) -> None:
-        super().__init__(origin, emit)
+    def __init__(self, origin: str) -> None:
+        super().__init__(origin)
         self._text: list[str] = []
         self._thinking: list[str] = []
         self._thinking_field = ""
+        self._ending: Finish = "stop"
         self._details: list[Json] = []
         self._calls: list[_Call] = []
         self._call_at: dict[int | None, _Call] = {}
@@ -120,7 +120,7 @@ class ChatReader(Reader):
             if choice.finish_reason in _FAILURES:
                 raise ErrorEvent
             if choice.finish_reason:
-                self.finish = self.finish or _FINISHES.get(choice.finish_reason, "stop")
+                self.finish = self.finish or _FINISHES.get(choice.finish_reason, self._ending)
             chunk.usage = chunk.usage or choice.usage
         if chunk.usage:
             self.usage = chunk.usage.read()
@@ -138,6 +138,7 @@ class ChatReader(Reader):
                     self._think(thinking.get("text", ""))
         if delta.refusal:
             self._say(delta.refusal)
+            self._ending = "refusal"
         for detail in delta.reasoning_details or ():
             self._add_detail(detail)
         for call in delta.tool_calls or ():
@@ -171,9 +172,8 @@ class ChatReader(Reader):
         call.id = call.id or delta.id or ""
         call.name = call.name or function.name or ""
         call.extra_content = call.extra_content or delta.extra_content
-        if function.arguments:
-            whole = not isinstance(function.arguments, str)
-            call.arguments.append(to_json(function.arguments) if whole else str(function.arguments))
+        if arguments := function.arguments:
+            call.arguments.append(arguments if isinstance(arguments, str) else to_json(arguments))
 
     def parts(self) -> Iterator[ReplyPart]:
         if thinking := "".join(self._thinking):

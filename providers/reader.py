@@ -11,8 +11,7 @@ import msgspec
 
 from ..runtime.content import NO_USAGE, ReplyPart, clean
 from ..runtime.events import Finish
-from ..runtime.provider import Emit
-from ..runtime.updates import TextDelta, ThinkingDelta
+from ..runtime.updates import Delta, TextDelta, ThinkingDelta
 
 T = TypeVar("T")
 
@@ -24,13 +23,12 @@ class ErrorEvent(Exception):
 class Reader(ABC):
     """Reads one attempt's stream."""
 
-    def __init__(self, origin: str, emit: Emit) -> None:
+    def __init__(self, origin: str) -> None:
         self.origin = origin
         self.usage = NO_USAGE
         self.finish: Finish | None = None
         self.closed = False  # The format's closing event has come.
-        self.spoke = False
-        self._emit = emit
+        self.deltas: list[Delta] = []  # Read, and not yet passed on.
 
     @abstractmethod
     def feed(self, data: str) -> None:
@@ -45,8 +43,7 @@ class Reader(ABC):
 
     def show(self, kind: type[TextDelta | ThinkingDelta], text: str) -> None:
         if text:
-            self.spoke = True
-            self._emit(kind(clean(text)))
+            self.deltas.append(kind(clean(text)))
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: str) -> T:

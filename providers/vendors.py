@@ -26,10 +26,13 @@ VENDORS = {
     "vllm": Vendor("http://127.0.0.1:8000/v1"),
 }
 
+# Ports 8000 and 8080 could be anyone's.
+_ORIGINS = {urlsplit(it.base_url)[:2]: name for name, it in VENDORS.items() if name not in ("llamacpp", "vllm")}
+
 # The first match wins. Where a model limits its input to less than its window, the figure is that limit.
 _WINDOWS = (
     (r"gpt-[5-9].*-chat|gpt-4o|gpt-4-turbo", 128_000),
-    (r"gpt-4\.1", 1_047_576),
+    (r"gpt-4\.1", 1_000_000),
     (r"gpt-5\.\d-(mini|nano)", 272_000),
     (r"gpt-5\.[4-6]|gpt-6", 922_000),
     (r"gpt-5", 272_000),
@@ -37,15 +40,15 @@ _WINDOWS = (
     (r"o[134](-|$)", 200_000),
     (r"claude-(3|[a-z]+-4(-[015]|-\d{8}|$))", 200_000),
     (r"claude-[a-z]+-[45]", 1_000_000),
-    (r"gemini-(2\.[05]|3(\.\d)?)-(pro|flash)(?!.*(image|tts|audio|live))", 1_048_576),
+    (r"gemini-[2-4](?!.*(image|tts|audio|live))", 1_000_000),
     (r"deepseek-(chat|reasoner)$", 64_000),
+    (r"deepseek-(v4|flash)", 1_000_000),
 )
 
 
 def vendor_at(base_url: str) -> str | None:
     """The vendor whose own server this is. The scheme and port count, so a key never travels in the clear."""
-    origin = urlsplit(base_url.lower())[:2]
-    return next((name for name, vendor in VENDORS.items() if urlsplit(vendor.base_url)[:2] == origin), None)
+    return _ORIGINS.get(urlsplit(base_url.lower().replace("//localhost:", "//127.0.0.1:"))[:2])
 
 
 def known_window(model: str) -> int | None:
