@@ -42,7 +42,8 @@ SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
     ('tcp_user_timeout', '25000'), ('idle_session_timeout', '0'),
     ('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on')),
     ('default_transaction_isolation', 'read committed'),
-    ('enable_seqscan', 'off'), ('jit', 'off')  -- A plan that is cached while a table is small outlives its smallness.
+    -- Each statement has an index made for it. A plan made on old statistics would scan or sort a whole log instead.
+    ('enable_seqscan', 'off'), ('enable_sort', 'off'), ('jit', 'off')
 ) AS ours (name, value) USING (name)
 """
 

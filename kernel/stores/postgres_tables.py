@@ -27,7 +27,8 @@ CREATE TABLE foldline.sessions (
 CREATE TABLE foldline.events (
     session bigint, seq bigint, label text COLLATE "C", digest bytea, body bytea, PRIMARY KEY (session, seq)
 );
-CREATE INDEX events_by_label ON foldline.events (session, left(label, 200), seq) WHERE label IS NOT NULL;
+-- The order is one that the primary key cannot give, so that the planner never walks a log in search of a label.
+CREATE INDEX events_by_label ON foldline.events (session, left(label, 200), (-seq)) WHERE label IS NOT NULL;
 CREATE TABLE foldline.blobs (sha256 text COLLATE "C" PRIMARY KEY, data bytea);
 CREATE TABLE foldline.blob_uses (
     session bigint, seq bigint, sha256 text COLLATE "C", PRIMARY KEY (session, seq, sha256)
@@ -140,7 +141,7 @@ HEAD = "SELECT events, digest FROM foldline.sessions WHERE id = %s"
 READ = f"""SELECT seq, coalesce(digest, ''), coalesce(body, ''), label FROM foldline.events
            WHERE session = {_KEY} AND seq BETWEEN %s AND %s ORDER BY seq"""
 LOCATE = f"""SELECT seq FROM foldline.events WHERE session = {_KEY} AND left(label, 200) = left(%s COLLATE "C", 200)
-             AND label = %s AND seq <= %s ORDER BY seq DESC LIMIT %s"""
+             AND label = %s AND -seq >= -(%s::bigint) ORDER BY -seq LIMIT %s"""
 READ_BLOB = "SELECT coalesce(data, '') FROM foldline.blobs WHERE sha256 = %s"
 INDEXED = f"SELECT through FROM foldline.indexed WHERE session = {_KEY}"
 # Left to itself, the planner may walk the whole session backwards in the hope of an early hit.
