@@ -13,14 +13,14 @@ from msgspec import Struct
 from ..runtime.events import Event, Message, ToolResult
 from ..runtime.passage import Match, Query, best_match
 from ..runtime.plain import is_recalled, plain_text, role_of
-from ..runtime.terms import index_terms
+from ..runtime.terms import index_terms, terms_for
 from ..runtime.tokens import count_tokens, fitting_length
 from .log import PAGE, Log
 from .stores.base import Head
 
 _CANDIDATES = 60  # Events read for each way of looking, beyond the hits asked for.
-_SAMPLE = 200  # Events listed for each term, to judge how rare it is.
-_TERMS = 24  # Terms of a query that are looked up.
+_SAMPLE = 200  # Events listed for each word, to judge how rare it is.
+_KEYS = 24  # Keys of a query that are looked up.
 _READ_AHEAD = 40  # Events that one page can go on into.
 
 
@@ -62,9 +62,11 @@ async def search(log: Log, query: str, limit: int = 5) -> list[Hit]:
     await catch_up_index(log)
     ranking = _Ranking(log, wanted, limit)
     await ranking.consider(await ranking.find(wanted.exact))
-    if not ranking.is_full() and wanted.loose and wanted.loose != wanted.exact:
+    if not ranking.phrases() and len(wanted.exact) > 1:  # Many newer messages may have a phrase's words apart.
+        await ranking.consider(await ranking.find(wanted.exact, limit + 5 * _CANDIDATES))
+    if ranking.phrases() < limit and wanted.loose and wanted.loose != wanted.exact:
         await ranking.consider(await ranking.find(wanted.loose))
-    if len(ranking.found) < limit and len(wanted.words) > 1:
+    if len(ranking.found) < limit and len(wanted.words) > 1 and not wanted.is_name:
         await ranking.consider(await ranking.find_by_rarity())
     return ranking.hits()
 
@@ -79,16 +81,16 @@ class _Ranking:
         self.rarity: dict[str, float] = {}
         self.found: dict[int, tuple[Match, str]] = {}
 
-    async def find(self, terms: Sequence[str]) -> list[int]:
-        longest = sorted(terms, key=len, reverse=True)[:_TERMS]
-        return await self.log.store.find(self.log.session_id, longest, self.limit + _CANDIDATES)
+    async def find(self, keys: Sequence[str], limit: int = 0) -> list[int]:
+        longest = sorted(keys, key=len, reverse=True)[:_KEYS]
+        return await self.log.store.find(self.log.session_id, terms_for(longest), limit or self.limit + _CANDIDATES)
 
     async def find_by_rarity(self) -> list[int]:
         """Events with only some of the words. This also rates again those already found."""
         count = (await self.log.head()).count
         scores: Counter[int] = Counter()
-        for word in sorted(self.query.words, key=len, reverse=True)[:_TERMS]:
-            if seqs := await self.log.store.find(self.log.session_id, [word], _SAMPLE):
+        for word in sorted(self.query.words, key=len, reverse=True)[:_KEYS]:
+            if seqs := await self.find([word], _SAMPLE):
                 span = count - seqs[-1] + 1 if len(seqs) == _SAMPLE else count
                 self.rarity[word] = math.log(1 + max(span, 1) / len(seqs))
                 scores.update(dict.fromkeys(seqs, round(100 * self.rarity[word])))
@@ -115,15 +117,15 @@ class _Ranking:
             if isinstance(event, Message) and (match := best_match(plain_text(event), self.query, self.rarity))
         }
 
-    def is_full(self) -> bool:
-        return sum(match.exactness > 0 for match, _ in self.found.values()) >= self.limit
+    def phrases(self) -> int:
+        return sum(match.exactness > 0 for match, _ in self.found.values())
 
     def hits(self) -> list[Hit]:
         """Among equal matches the user's come first, then the newest. One that repeats a better one goes last."""
 
-        def merit(seq: int) -> tuple[int, float, float, bool, int]:
+        def merit(seq: int) -> tuple[int, bool, float, bool, int]:
             match, role = self.found[seq]
-            return match.exactness, match.coverage, match.closeness, role == "user", seq
+            return match.exactness, match.complete, match.score, role == "user", seq
 
         seen: Counter[str] = Counter()
         ranked = []

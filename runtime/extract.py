@@ -9,15 +9,15 @@ from collections.abc import Iterable, Sequence
 
 from .content import Thinking, ToolCall
 from .events import AssistantMessage, Event, Message, ToolResult, UserMessage
-from .ledger import MAX_CHARACTERS, Entry, Ledger, Tally, fit, shorten, take
+from .ledger import MAX_CHARACTERS, Entry, Ledger, Name, Tally, fit, shorten, take
 from .names import LONGEST, names_in
 from .plain import RECALL_TOOLS, arguments_of, is_recalled
 from .terms import parts_of
 
-# What one mention adds to a name's weight, by who made it. A weight halves every `_HALF_LIFE` messages.
-_BY_USER, _BY_CALL, _BY_REPLY, _BY_RESULT = 3000, 2000, 1000, 700
-_HALF_LIFE = 60
-_FAINTEST = 0.002  # Old names fade to this and no further, so that they stay for as long as there is room.
+# What one mention adds to a name's weights, by who made it, and after how many messages each weight has halved.
+_BY_USER, _BY_CALL, _BY_REPLY, _BY_RESULT = 300, 400, 100, 80
+_RECENT, _LASTING = 30, 600
+_LASTING_SHARE = 0.2
 _SCANNED = 60_000  # Characters read at each end of a text.
 _CROWD = 100_000  # Names weighed at a time.
 
@@ -37,7 +37,7 @@ def extend_ledger(ledger: Ledger | None, events: Sequence[Event], tokens: int) -
     draft = _Draft(ledger or Ledger(), len(messages))
     for message in messages:
         draft.add(message)
-    return draft.finish(min(tokens * 5, MAX_CHARACTERS))
+    return draft.finish(min(tokens * 4, MAX_CHARACTERS))
 
 
 def _is_work(message: Message) -> bool:
@@ -46,8 +46,8 @@ def _is_work(message: Message) -> bool:
     return not is_recalled(message)
 
 
-def _fade(age: int) -> float:
-    return max(_FAINTEST, float(0.5 ** (age / _HALF_LIFE)))
+def _fade(age: int) -> tuple[float, float]:
+    return 0.5 ** (age / _RECENT), 0.5 ** (age / _LASTING)
 
 
 def _ends(text: str) -> str:
@@ -63,7 +63,8 @@ class _Draft:
         self.made = Counter({tally.tool: tally.calls for tally in ledger.tallies})
         self.failed = Counter({tally.tool: tally.failures for tally in ledger.tallies})
         self.changed, self.read = list(reversed(ledger.changed)), list(reversed(ledger.read))
-        self.weights = {name: weight * _fade(age) for name, weight in zip(ledger.names, ledger.weights, strict=True)}
+        recent, lasting = _fade(age)
+        self.weights = {name.text: (name.recent * recent, name.lasting * lasting) for name in ledger.names}
         self.open: dict[str, tuple[int, ToolCall, list[tuple[str, str]]]] = {}
 
     def add(self, message: Message) -> None:
@@ -92,10 +93,12 @@ class _Draft:
             if call.name in RECALL_TOOLS:
                 continue
             self.made[shorten(call.name, 64)] += 1
-            listed = ", ".join(f"{key}={shorten(value, 100)}".removeprefix("=") for key, value in arguments[:8])
+            # Short values say what a call was about, so they go before any that holds a whole file.
+            first = sorted(arguments[:8], key=lambda argument: len(argument[1]) > LONGEST or "\n" in argument[1])
+            listed = ", ".join(f"{key}={shorten(value, 100)}".removeprefix("=") for key, value in first)
             self.calls.append(Entry(reply.seq, shorten(f"{call.name}({listed})", 240)))
             # A short value is a name whatever it looks like: a city, a person, a path with spaces.
-            whole = {value: 0.5 for _, value in arguments if 2 <= len(value) <= 24 and _is_label(value)}
+            whole = {value: 0.3 for _, value in arguments if 2 <= len(value) <= 24 and _is_label(value)}
             self.mention(whole | names_in(_ends("\n".join(value for _, value in arguments))), _BY_CALL)
 
     def add_result(self, result: ToolResult) -> None:
@@ -111,14 +114,14 @@ class _Draft:
             else:
                 self.calls[place] = Entry(line.seq, f"{line.text} -> {shorten(text, 60) if len(text) < 60 else 'ok'}")
                 self.add_files(call.name, arguments)
-        if _fade(self.age) > _FAINTEST or len(self.weights) < _CROWD // 10:
+        if self.age < 5 * _LASTING:  # Results are most of a long span, and by now theirs would weigh next to nothing.
             self.mention(names_in(text), _BY_RESULT)
 
     def add_files(self, tool: str, arguments: list[tuple[str, str]]) -> None:
         """Tools are the user's own, so what a call did to a file is told from the words in its name and keys."""
         paths = [value for key, value in arguments if _FILE_KEYS.intersection(parts_of(key)[-1:])]
-        verbs = set(parts_of(tool))
-        verbs.update(*(parts_of(value) for key, value in arguments if key == "command" and value.isidentifier()))
+        command = dict(arguments).get("command", "")  # One tool may both view and edit.
+        verbs = set(parts_of(command if command.isidentifier() else tool))
         if "patch" in verbs:
             paths += [path for _, value in arguments for path in _PATCHED.findall(value)]
         paths = [path for path in paths if 0 < len(path) <= 2 * LONGEST and path.isprintable()]
@@ -128,31 +131,32 @@ class _Draft:
             self.read += paths
 
     def mention(self, names: dict[str, float], weight: float) -> None:
-        weight *= _fade(self.age)
-        for name, sureness in names.items():
-            self.weights[name] = self.weights.get(name, 0) + weight * sureness
+        recent, lasting = (weight * left for left in _fade(self.age))
+        for name, share in names.items():
+            before = self.weights.get(name, (0, 0))
+            self.weights[name] = (before[0] + recent * share, before[1] + lasting * share * _LASTING_SHARE)
         if len(self.weights) > _CROWD:
             self.weights = {name: self.weights[name] for name in self.best_names(_CROWD // 4)}
 
     def best_names(self, count: int) -> list[str]:
-        return heapq.nlargest(count, self.weights, key=lambda name: self.weights[name] / (len(name) + 8) ** 0.5)
+        return heapq.nlargest(count, self.weights, key=lambda name: sum(self.weights[name]))
 
     def finish(self, room: int) -> Ledger:
         """`room` is the most characters that will be shown."""
         changed = dict.fromkeys(reversed(self.changed))
         read = dict.fromkeys(path for path in reversed(self.read) if path not in changed)
-        names = take(self.best_names(room // 8), room * 1.25, len)
-        tools = take((tool for tool, _ in self.made.most_common()), room / 8, lambda tool: len(tool) + 4)
+        names = take(self.best_names(room // 8), room * 2, lambda name: len(name) + 10)
+        account = max(room / 3, room - sum(map(len, names)))
+        tools = take((tool for tool, _ in self.made.most_common()), account / 6, lambda tool: len(tool) + 4)
         return Ledger(
-            asks=tuple(fit(_distinct(self.asks), room * 0.9, len, keep_first=True)),
+            asks=tuple(fit(_distinct(self.asks), account * 0.9, len, keep_first=True)),
             asked=self.asked,
-            replies=tuple(fit(self.replies[-4:], room * 0.3, len)),
-            calls=tuple(fit(self.calls[-40:], room * 0.3, len)),
+            replies=tuple(fit(self.replies[-4:], account * 0.3, len)),
+            calls=tuple(fit(self.calls[-40:], account * 0.3, len)),
             tallies=tuple(Tally(tool, self.made[tool], self.failed[tool]) for tool in tools),
-            changed=tuple(take(changed, room / 4, len)),
-            read=tuple(take(read, room / 6, len)),
-            names=tuple(names),
-            weights=tuple(max(1, round(self.weights[name])) for name in names),
+            changed=tuple(take(changed, account / 2, len)),
+            read=tuple(take(read, account / 4, len)),
+            names=tuple(Name(name, *map(round, self.weights[name])) for name in names),
         )
 
 

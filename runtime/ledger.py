@@ -10,8 +10,9 @@ from .names import spelled_out
 from .tokens import count_tokens, fitting_length
 
 MAX_CHARACTERS = 12_000
-_ACCOUNT_SHARE = 0.4  # What the account of the work keeps for itself when there are names enough to fill the rest.
-_WIDTHS = (2000, 1000, 500, 250, 120, 60)
+_ACCOUNT_SHARE = 0.33  # What the account of the work keeps for itself when there are names enough to fill the rest.
+_LEAST_ACCOUNT = 55  # Tokens, enough for a request or two.
+_WIDTHS = (2000, 1000, 500, 350, 250, 180, 120, 60, 30)
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):
@@ -27,6 +28,14 @@ class Tally(Struct, frozen=True, gc=False, array_like=True):
     failures: int
 
 
+class Name(Struct, frozen=True, gc=False, array_like=True):
+    """`recent` and `lasting` both weigh its mentions. The first fades quickly and the second slowly."""
+
+    text: str
+    recent: int
+    lasting: int
+
+
 class Ledger(Struct, frozen=True, gc=False, omit_defaults=True):
     """An account of all that has been folded. Entries run from old to new, and the rest from most to least wanted."""
 
@@ -37,8 +46,7 @@ class Ledger(Struct, frozen=True, gc=False, omit_defaults=True):
     tallies: tuple[Tally, ...] = ()
     changed: tuple[str, ...] = ()
     read: tuple[str, ...] = ()
-    names: tuple[str, ...] = ()
-    weights: tuple[int, ...] = ()  # One for each name.
+    names: tuple[Name, ...] = ()
 
 
 def shorten(text: str, width: int) -> str:
@@ -103,12 +111,12 @@ def _account(ledger: Ledger, page: _Page, room: float) -> str:
     asked = f"The user asked ({ledger.asked} in all; #N is an event's seq)" if page.tokens > 300 else "The user asked"
     # Each is given with its place on the page and its share. What one leaves unused goes to those after it.
     sections: list[tuple[int, int, Callable[[float], str]]] = [
-        (1, 5, lambda room: page.listing("Calls made", tallies, room)),
-        (3, 16, lambda room: page.listing("Files changed, latest first", ledger.changed, room)),
-        (4, 9, lambda room: page.listing("Files read", ledger.read, room)),
-        (2, 18, lambda room: page.entries("Latest calls", ledger.calls, room)),
-        (5, 17, lambda room: page.entries("The assistant last said", ledger.replies, room)),
-        (0, 35, lambda room: page.entries(asked, ledger.asks, room, keep_first=True)),
+        (1, 6, lambda room: page.listing("Calls made", tallies, room)),
+        (3, 18, lambda room: page.listing("Files changed, latest first", ledger.changed, room)),
+        (4, 7, lambda room: page.listing("Files read", ledger.read, room)),
+        (2, 14, lambda room: page.entries("Latest calls", ledger.calls, room)),
+        (5, 15, lambda room: page.entries("The assistant last said", ledger.replies, room)),
+        (0, 40, lambda room: page.entries(asked, ledger.asks, room, keep_first=True)),
     ]
     written, shares = {}, 100
     for place, share, write in sections:
@@ -118,15 +126,25 @@ def _account(ledger: Ledger, page: _Page, room: float) -> str:
     return "".join(text for _, text in sorted(written.items()))
 
 
-def _unseen(names: Iterable[str], account: str) -> list[str]:
-    """The names that neither the account nor a longer name before them already shows."""
+def _names(ledger: Ledger, page: _Page, account: str) -> str:
+    """The best names that fit, less those that the account or a longer name spells out."""
+    title = "Names in play:"
+    room = 1 - page.cost(f"{account}{title}")
     shown = spelled_out(account)
-    unseen = []
-    for name in names:
-        if name not in shown:
-            unseen.append(name)
-            shown |= spelled_out(name)
-    return unseen
+    costs: dict[str, float] = {}
+    for name in (f'"{name.text}"' if " " in name.text else name.text for name in ledger.names):
+        if name in shown:
+            continue
+        inside = spelled_out(name)
+        replaced = sorted(inside & costs.keys())
+        cost = page.cost(f" {name}")
+        if (extra := cost - sum(costs[short] for short in replaced)) <= room:
+            for short in replaced:
+                del costs[short]
+            costs[name] = cost
+            room -= extra
+            shown |= inside
+    return " ".join([title, *costs]) if costs else ""
 
 
 def render_ledger(ledger: Ledger, tokens: int) -> str:
@@ -134,7 +152,8 @@ def render_ledger(ledger: Ledger, tokens: int) -> str:
     if tokens <= 0:
         return ""
     page = _Page(tokens)
-    account = _account(ledger, page, max(_ACCOUNT_SHARE, 0.98 - page.cost(", ".join(ledger.names))))
-    text = account + page.listing("Names in play", _unseen(ledger.names, account), 1 - page.cost(account))
+    all_names = page.cost(" ".join(name.text for name in ledger.names))
+    account = _account(ledger, page, max(_ACCOUNT_SHARE, min(_LEAST_ACCOUNT / tokens, 1), 0.98 - all_names))
+    text = (account + _names(ledger, page, account))[:MAX_CHARACTERS]
     # Tokens can merge differently once the pieces are joined.
     return text[: fitting_length(text, tokens)].rstrip()

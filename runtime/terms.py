@@ -1,15 +1,17 @@
 """Turns text into search terms. The index and the query go through the same steps, so any query is just text.
 
-A text's terms are its words (`getuserdetails`), their parts (`get`, `user`, `detail`), and each two words that
+A text's keys are its words (`getuserdetails`), their parts (`get`, `user`, `detail`), and each two words that
 punctuation joins (`src.main`, `main.py`), which make a path or an id rare although its words are common. Scripts
-that are written without spaces give each character and each two in a row.
+that are written without spaces give each character and each two in a row. A key is its own term, except that pairs
+share a fixed number of terms: there are too many to keep apart, and they only narrow what their halves have found.
 """
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from .content import clean
@@ -20,14 +22,19 @@ UNSPACED = (
     "\U0001f300-\U0001faff\U00020000-\U000323af"
 )
 
-_LONGEST = 64  # A longer word is known by its start, and has no parts.
+_LONGEST = 64  # A longer word is known by its start.
+_PAIR_TERMS = 4096
 _SLICE = 100_000  # A regular expression holds the interpreter's lock, so no call gets more characters than this.
 
 _WORD = rf"(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"  # Indic vowel signs are not `\w`.
 _JOINT = r"[-./\\:@]"
 _RUNS = re.compile(rf"([{UNSPACED}]++)|{_WORD}(?:{_JOINT}{{1,3}}{_WORD})*+")
+_CHARACTERS = re.compile(f"[{UNSPACED}]{{2}}")
 _JOINTS = re.compile(f"{_JOINT}+")
 _SEAMS = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
+_FOREIGN = re.compile("[^\0-\x7f]{1,100}")  # Normalizing takes time quadratic in a run of combining marks.
+_BASE64 = re.compile(r"(?<![\w+/])([A-Za-z0-9+/]{64})[A-Za-z0-9+/]{200,}+")
+_HEX = re.compile(r"[0-9a-f]*+")
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u0655\ufe0f]+")
 _COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
 _ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
@@ -37,9 +44,11 @@ _AFTER_ESCAPE = re.compile(r"\\[nrt](?=([^\s\\]{1,200}))")
 def _unadorned(text: str) -> str:
     """Without colour codes, accents or full-width forms, and with JSON's `\\uXXXX` read as the character."""
     text = clean(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), _COLOURS.sub("", text)))
-    if text.isascii():
-        return text
-    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
+    return text if text.isascii() else _FOREIGN.sub(_without_accents, text)
+
+
+def _without_accents(run: re.Match[str]) -> str:
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", run[0])))
 
 
 def _slices(text: str) -> Iterator[str]:
@@ -75,25 +84,33 @@ def parts_of(word: str) -> list[str]:
     return [part.removesuffix("s") if len(part) > 3 else part for part in parts]
 
 
-def _terms(text: str) -> tuple[list[str], list[str], list[str]]:
-    """The exact terms, the loose ones, and the single characters of unspaced scripts."""
+def _keys(text: str) -> tuple[list[str], list[str]]:
     exact: list[str] = []
     loose: list[str] = []
-    characters: list[str] = []
-    for run, unspaced in {match[0]: match[1] for match in _RUNS.finditer(text)}.items():
+    for run, unspaced in {match[0]: match[1] for match in _RUNS.finditer(_BASE64.sub(r"\1", text))}.items():
         if unspaced:
             pairs = [first + second for first, second in pairwise(run)] or [run]
             exact += pairs
             loose += pairs
-            characters += run
             continue
         words = _JOINTS.split(run)
         wholes = [word[:_LONGEST].casefold() for word in words]
         exact += wholes
         exact += map(".".join, pairwise(wholes))
         for word, whole in zip(words, wholes, strict=True):
-            loose += parts_of(word) if len(word) <= _LONGEST else [whole]
-    return exact, loose, characters
+            parts = parts_of(word)
+            is_random = len(parts) > max(3, len(word) / 2.5) or (len(parts) > 1 and _HEX.fullmatch(word))
+            loose += [whole] if is_random else parts
+    return list(dict.fromkeys(exact)), list(dict.fromkeys(loose))
+
+
+def terms_for(keys: Iterable[str]) -> list[str]:
+    terms: list[str] = []
+    for key in keys:
+        if unspaced := _CHARACTERS.match(key):
+            terms += key
+        terms.append(f"#{zlib.crc32(key.encode()) % _PAIR_TERMS}" if unspaced or "." in key else key)
+    return list(dict.fromkeys(terms))
 
 
 def index_terms(text: str) -> list[str]:
@@ -101,11 +118,10 @@ def index_terms(text: str) -> list[str]:
     for piece in _slices(text):
         piece = _unadorned(" ".join(dict.fromkeys(piece.split())))
         # In `\name` the `n` may be an escape in JSON or part of a Windows path, so both readings are kept.
-        terms.update(*_terms(" ".join([piece, *_AFTER_ESCAPE.findall(piece)])))
+        terms.update(*map(terms_for, _keys(" ".join([piece, *_AFTER_ESCAPE.findall(piece)]))))
     return sorted(terms)
 
 
-def query_terms(query: str) -> tuple[list[str], list[str]]:
-    """The terms of a text that has `query` as it is written, and those of one that only has its parts."""
-    exact, loose, _ = _terms(_unadorned(query))
-    return list(dict.fromkeys(exact)), list(dict.fromkeys(loose))
+def query_keys(query: str) -> tuple[list[str], list[str]]:
+    """The keys of a text that has `query` as it is written, and those of one that only has its parts."""
+    return _keys(_unadorned(query))

@@ -1,0 +1,216 @@
+"""What each format's records become."""
+
+import json
+
+import pytest
+
+from foldline.cli.transcripts import Summary, read_transcript
+from foldline.runtime import Media, Text, Thinking, ToolCall, ToolResult, Usage, UserMessage
+
+NOON = {"timestamp": "2025-01-01T12:00:00.250Z"}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*lines):
+        (tmp_path / "t").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        return read_transcript(tmp_path / "t")
+
+    return read
+
+
+def outline(transcript):
+    return [(getattr(message, "kind", message.type.split("_")[0]), message.text) for message in transcript.messages]
+
+
+def noted(transcript, words):
+    return sum(int(note.rpartition(" ")[2]) for note in transcript.notes if words in note)
+
+
+def chat_call(id, name="f"):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": '{"b": 1, "a": 2}'}}
+
+
+def use(id):
+    return {"type": "tool_use", "id": id, "name": "f", "input": {"b": "é", "a": 2}}
+
+
+def result(id, content="ok"):
+    return {"type": "tool_result", "tool_use_id": id, "content": content}
+
+
+def test_a_list_reads_alike_as_json_an_object_or_lines(read):
+    messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "Hi", "name": "a"}]
+    transcript = read(messages)
+    assert transcript == read({"model": "m", "messages": messages}) == read(*messages)
+    assert (transcript.format, transcript.notes) == ("openai-chat", [])
+    assert outline(transcript) == [("system", "Be brief"), ("request", "Hi")]
+    assert transcript.messages[1].extra == {"name": "a"}
+
+
+def test_what_the_import_will_mend_is_counted(read):
+    transcript = read(
+        {"role": "assistant", "tool_calls": [chat_call("a", "one"), chat_call("a", "two"), chat_call("b")]},
+        *[{"role": "tool", "tool_call_id": "a", "content": "ok"}] * 3,
+    )
+    assert [message.name for message in transcript.messages[1:]] == ["one", "two", ""]
+    assert transcript.messages[0].calls[0].arguments == '{"b": 1, "a": 2}'
+    assert [noted(transcript, words) for words in ("reused", "answer no call", "no result")] == [1, 1, 1]
+
+
+def test_older_and_rarer_openai_forms_are_kept(read):
+    transcript = read(
+        {"role": "user", "content": [{"type": "input_audio", "input_audio": {"format": "wav"}}]},
+        {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}},
+        {"role": "function", "name": "f", "content": {"rows": 3}},
+        {"role": "assistant", "tool_calls": [{"id": "c", "custom": {"name": "sql", "input": "SELECT 1"}}]},
+        {"role": "assistant", "content": None, "refusal": "No."},
+    )
+    audio, old, answer, custom, refusal = transcript.messages
+    assert "wav" in audio.text
+    assert old.calls == [ToolCall("", "f")]
+    assert (answer.name, answer.text) == ("f", '{"rows":3}')
+    assert custom.calls == [ToolCall("c", "sql", '{"input":"SELECT 1"}')]
+    assert refusal.text == "No."
+
+
+def test_anthropic_blocks_become_parts_results_and_messages(read):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "cG5n"}}
+    damaged = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "<removed>"}}
+    thinking = {"type": "thinking", "thinking": "Hm", "signature": "s"}
+    messages = [
+        {"role": "user", "content": [damaged]},
+        {"role": "assistant", "content": [thinking, use("a"), use("b")]},
+        {"role": "user", "content": [result("a", [image]), {**result("b"), "is_error": True}, "And also"]},
+    ]
+    transcript = read({"system": [{"type": "text", "text": "Rules"}], "messages": messages})
+    system, user, reply, first, second, more = transcript.messages
+    assert transcript.format == "anthropic"
+    assert (system.kind, system.text, user.text, more.text) == ("system", "Rules", "[image/png: no data]", "And also")
+    assert reply.parts[:2] == (Thinking("Hm"), ToolCall("a", "f", '{"a":2,"b":"é"}'))
+    assert isinstance(first.parts[0], Media)
+    assert first.parts[0].data == b"png"
+    assert second == ToolResult("b", (Text("ok"),), "f", True)
+
+
+def claude(role, content, id=None, **fields):
+    usage = {"input_tokens": 1, "cache_read_input_tokens": 10, "cache_creation_input_tokens": 100, "output_tokens": 5}
+    return {"type": role, "message": {"role": role, "content": content, "id": id, "usage": usage}, **NOON, **fields}
+
+
+def test_claude_code_lines_of_one_reply_are_merged_even_around_results(read):
+    transcript = read(
+        {"type": "summary", "summary": "A title"},
+        claude("assistant", [{"type": "text", "text": "Looking"}], "m1"),
+        claude("assistant", [use("a")], "m1"),
+        claude("user", [result("a")]),
+        claude("assistant", [use("b")], "m1"),
+        claude("user", [result("b")]),
+        claude("assistant", [], "m2"),
+    )
+    reply = transcript.messages[0]
+    assert outline(transcript) == [("assistant", "Looking"), ("tool", "ok"), ("tool", "ok"), ("assistant", "")]
+    assert [call.id for call in reply.calls] == ["a", "b"]
+    assert (reply.at, reply.usage) == (1_735_732_800_250, Usage(111, 5, 10, 100))
+    assert (transcript.format, transcript.notes) == ("claude-code", ["Bookkeeping lines, skipped: 1"])
+
+
+def test_only_what_the_user_typed_into_claude_code_is_a_request(read):
+    transcript = read(
+        claude("user", "Start", uuid="1"),
+        claude("user", "Start", uuid="1"),
+        claude("user", "Sub-task", isSidechain=True),
+        claude("user", "Caveat", isMeta=True),
+        {"type": "system", "subtype": "compact_boundary"},
+        claude("user", "So far", isCompactSummary=True),
+        claude("user", "[Request interrupted by user]"),
+        {"type": "attachment", "attachment": {"type": "queued_command", "prompt": "Also this"}},
+    )
+    assert [kind for kind, _ in outline(transcript)] == ["request", "notice", "notice", "request"]
+    assert transcript.summaries == [Summary(2, 2, "So far")]
+    assert (noted(transcript, "sub-agents"), noted(transcript, "repeat")) == (1, 1)
+
+
+def test_a_sub_agents_own_file_is_read(read):
+    assert outline(read(claude("user", "Sub-task", isSidechain=True))) == [("request", "Sub-task")]
+
+
+def test_a_claude_code_rewind_is_marked(read):
+    transcript = read(
+        claude("assistant", "Ready", uuid="1"),
+        claude("user", "Plan A", uuid="2", parentUuid="1"),
+        claude("user", "Plan B", uuid="3", parentUuid="1"),
+    )
+    assert [kind for kind, _ in outline(transcript)] == ["assistant", "request", "notice", "request"]
+
+
+def pi(role, content, **fields):
+    return {"type": "message", "message": {"role": role, "content": content, **fields}, **NOON}
+
+
+def test_every_pi_message_is_kept(read):
+    call = {"type": "toolCall", "id": "a", "name": "read", "arguments": {"path": "x"}}
+    transcript = read(
+        {"type": "session"},
+        pi("user", [{"type": "image", "mimeType": "image/png", "data": "cG5n"}]),
+        pi("assistant", [call], usage={"input": 1, "output": 2, "cacheRead": 10, "cacheWrite": 100}),
+        pi("toolResult", "gone", toolCallId="a", isError=True),
+        pi("assistant", [], stopReason="aborted"),
+        {"type": "compaction", "summary": "So far", "firstKeptEntryIndex": 2},
+        pi("bashExecution", None, command="ls", output="a.txt", exitCode=2),
+        pi("custom", "From an extension"),
+    )
+    user, reply, answer, aborted, shell, custom = transcript.messages
+    assert (transcript.format, transcript.summaries) == ("pi", [Summary(4, 1, "So far")])
+    assert user.parts[0].data == b"png"
+    assert (reply.calls, reply.usage) == ([ToolCall("a", "read", '{"path":"x"}')], Usage(111, 2, 10, 100))
+    assert (answer.name, answer.is_error, aborted.finish) == ("read", True, "interrupted")
+    assert shell.text == "The user ran `ls` (exit code 2):\na.txt"
+    assert custom == UserMessage((Text("From an extension"),), "notice", at=1_735_732_800_250)
+
+
+def test_every_branch_of_a_pi_tree_is_kept_and_marked(read):
+    transcript = read(
+        {"type": "session", "version": 3, "id": "s"},
+        pi("user", "Start") | {"id": "1", "parentId": None},
+        pi("assistant", "Plan A") | {"id": "2", "parentId": "1"},
+        {"type": "branch_summary", "id": "3", "parentId": "1", "summary": "A failed"},
+        pi("assistant", "Plan B") | {"id": "4", "parentId": "3"},
+        {"type": "compaction", "id": "5", "parentId": "4", "summary": "So far", "firstKeptEntryId": "4"},
+    )
+    texts = [text for _, text in outline(transcript)]
+    assert "went back 1" in texts.pop(2)
+    assert texts == ["Start", "Plan A", "A failed", "Plan B"]
+    assert transcript.summaries == [Summary(5, 4, "So far")]
+
+
+def test_swe_agent_pairs_results_with_calls_and_with_actions_written_as_text(read):
+    history = [
+        {"role": "user", "content": "An example", "is_demo": True},
+        {"role": "user", "content": "Fix it"},
+        {"role": "assistant", "content": "Look", "thought": "Look", "action": "f", "tool_calls": [chat_call("a")]},
+        {"role": "tool", "content": "seen", "tool_call_ids": ["a"]},
+        {"role": "assistant", "content": "```\nls\n```", "action": "ls\n"},
+        {"role": "user", "content": "a.txt"},
+    ]
+    transcript = read({"trajectory": [], "history": [item | {"agent": "main"} for item in history], "info": {}})
+    assert transcript.format == "swe-agent"
+    assert [kind for kind, _ in outline(transcript)] == ["notice", "request", "assistant", "tool", "assistant", "tool"]
+    assert transcript.messages[4].calls[0].arguments == '{"command":"ls"}'
+    assert transcript.notes == ["Actions written as text, also recorded as calls: 1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "messages", "calls"),
+    [
+        ("pi-coding.jsonl", "pi", 990, 454),
+        ("claude-code-design.jsonl", "claude-code", 185, 98),
+        ("swe-agent-pandas.json", "swe-agent", 76, 37),
+        ("openai-chat-airline.json", "openai-chat", 1335, 282),
+    ],
+)
+def test_real_transcripts_are_read_whole(corpus, name, format, messages, calls):
+    transcript = read_transcript(corpus / "transcripts" / name)
+    assert (transcript.format, len(transcript.messages)) == (format, messages)
+    assert sum(len(getattr(message, "calls", ())) for message in transcript.messages) == calls
+    assert not noted(transcript, "answer no call")
