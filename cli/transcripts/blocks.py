@@ -66,6 +66,8 @@ def _content(block: Any, draft: Draft) -> str | Media:
     match block:
         case str(text) | {"type": "text", "text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
             return text
+        case {"type": "text"} if block.get("text") is None:
+            return ""
         case {"source": {"media_type": str(kind), "data": str(data)}} | {"mimeType": str(kind), "data": str(data)}:
             try:
                 decoded = base64.b64decode("".join(data.split()), validate=True)

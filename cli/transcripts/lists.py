@@ -29,7 +29,7 @@ def _from_openai(message: Fields, draft: Draft) -> Message:
     if not isinstance(message.get("content"), str):
         usual["content"] = [_part(part, draft) for part in blocks_of(message.get("content") or message.get("refusal"))]
     if role in ("tool", "function"):
-        usual |= {"role": "tool", "tool_call_id": optional(message, "tool_call_id", str)}
+        usual |= {"role": "tool", "tool_call_id": _id(message.get("tool_call_id"))}
     elif function := usual.pop("function_call", None):
         usual["tool_calls"] = [{"function": function}]
     usual["tool_calls"] = [_call(call) for call in optional(usual, "tool_calls", list)]
@@ -46,11 +46,17 @@ def _part(part: Any, draft: Draft) -> Any:
     return unknown(part, draft)
 
 
+def _id(value: Any) -> str:
+    return "" if value is None else as_text(value)  # Some servers number their calls.
+
+
 def _call(call: Any) -> Any:
     match call:
-        case {"custom": {"name": name, "input": text}}:
-            return {**call, "function": {"name": name, "arguments": {"input": text}}}
-    return call
+        case {"custom": {"name": str(name), "input": text}}:
+            return _call({"id": call.get("id"), "function": {"name": name, "arguments": {"input": text}}})
+        case {"function": {"name": str()}}:
+            return {**call, "id": _id(call.get("id"))}
+    raise ValueError('a tool call has no "function" with a "name"')
 
 
 def read_swe_agent(item: Fields, draft: Draft) -> None:

@@ -53,4 +53,5 @@ def _from_message(message: Fields, draft: Draft) -> Message:
             command, shown = optional(message, "command", str), optional(message, "output", str)
             code = f" (exit code {message['exitCode']})" if message.get("exitCode") else ""
             return UserMessage((Text(f"The user ran `{command}`{code}:\n{shown}"),), "notice")
+    draft.notes["Messages in other roles, kept as notices"] += 1
     return _notice(message, draft)
