@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from ..runtime.chain import GENESIS, MAX_EVENT_BYTES, decode_event, encode_event, link, media_of
 from ..runtime.checkpoint import ContextCompactionOutcome
 from ..runtime.content import Media
-from ..runtime.errors import CorruptLog
+from ..runtime.errors import CorruptLog, FoldlineError
 from ..runtime.events import (
     AgentConfigured,
     CheckpointRecorded,
     Event,
     SubagentStarted,
+    ThinkingDropped,
     ToolResult,
     TurnEnded,
     TurnStarted,
@@ -25,6 +26,10 @@ from ..runtime.events import (
 from .stores.base import Blob, Head, Row, Store
 
 PAGE = 1000  # Events read at a time, so that a long log never holds the event loop or the store for long.
+
+
+class EventRefused(FoldlineError, ValueError):
+    """An event is too large or malformed, so nothing was logged."""
 
 
 def label_of(event: Event) -> str | None:
@@ -42,7 +47,7 @@ def label_of(event: Event) -> str | None:
 
 
 def seal(events: Sequence[Event], head: Head) -> tuple[list[Row], list[Blob]]:
-    """Encode and chain numbered events. Raises `ValueError` for one that could not be read back."""
+    """Encode and chain numbered events. Raises `EventRefused` for one that could not be read back."""
     rows: list[Row] = []
     blobs: list[Blob] = []
     digest = head.digest
@@ -51,10 +56,10 @@ def seal(events: Sequence[Event], head: Head) -> tuple[list[Row], list[Blob]]:
             body = encode_event(event)
             decode_event(body)
         except (msgspec.MsgspecError, TypeError, UnicodeError, RecursionError) as error:
-            raise ValueError(f"This {event.type} cannot be logged: {error}") from None
+            raise EventRefused(f"This {event.type} cannot be logged: {error}") from None
         media = media_of(event)
         if (size := len(body) + sum(len(part.data) for part in media)) > MAX_EVENT_BYTES:
-            raise ValueError(f"This {event.type} has {size:,} bytes, and the limit is {MAX_EVENT_BYTES:,}.")
+            raise EventRefused(f"This {event.type} has {size:,} bytes, and the limit is {MAX_EVENT_BYTES:,}.")
         digest = link(digest, body)
         rows.append(Row(event.seq, digest, body, label_of(event)))
         blobs += [Blob(event.seq, part.sha256, part.data) for part in media]
@@ -62,10 +67,14 @@ def seal(events: Sequence[Event], head: Head) -> tuple[list[Row], list[Blob]]:
 
 
 class Log:
-    """Reads one session's stored events. Whatever is missing or changed raises `CorruptLog`."""
+    """Reads one session's stored events. Whatever is missing or changed raises `CorruptLog`.
 
-    def __init__(self, store: Store, session_id: str) -> None:
+    The exception is a damaged checkpoint, which holds no history. Unless `strict`, it reads as a plain reset.
+    """
+
+    def __init__(self, store: Store, session_id: str, *, strict: bool = False) -> None:
         self.store = store
+        self.strict = strict
         self.session_id = session_id
 
     async def head(self) -> Head:
@@ -91,10 +100,14 @@ class Log:
     async def page(self, first: int, last: int) -> list[tuple[Row, Event]]:
         found = {row.seq: row for row in await self.store.read(self.session_id, max(first - 1, 1), last)}
         digest = GENESIS if first == 1 else self._row(found, first - 1).digest
-        page = []
+        page: list[tuple[Row, Event]] = []
         for seq in range(first, last + 1):
             row = self._row(found, seq)
             digest = link(digest, row.body)
+            if digest != row.digest and row.label == "checkpoint" and not self.strict:
+                digest = row.digest
+                page.append((row, ThinkingDropped(seq=seq)))
+                continue
             if digest != row.digest:
                 raise CorruptLog(self.session_id, seq, "its bytes do not match the hash chain")
             try:
@@ -111,6 +124,12 @@ class Log:
     async def read(self, first: int, last: int) -> list[Event]:
         """Events `first` to `last`, which must exist. Their media has no data until `with_media` fetches it."""
         return [event async for page in self.pages(first, last) for _, event in page]
+
+    async def read_whole(self, after: int = 0, limit: int | None = None) -> list[Event]:
+        """Up to `limit` of the events that there are after `after`, with their media."""
+        last = (await self.head()).count
+        events = await self.read(after + 1, last if limit is None else min(last, after + limit))
+        return [await self.with_media(event) if media_of(event) else event for event in events]
 
     async def event(self, seq: int) -> Event:
         return (await self.page(seq, seq))[0][1]

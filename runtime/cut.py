@@ -27,6 +27,8 @@ class Cut(Struct, frozen=True, gc=False, kw_only=True):
     kept: int  # The request after the fold, without its checkpoint.
     room: int  # What the checkpoint's text should take.
     limit: int  # What the request may come to, for the fold to be worth making.
+    gain: int  # What a fold would save if its checkpoint were empty.
+    soft: int
     after_pruning: int | None  # Set if pruning alone would reach the low mark.
 
 
@@ -86,5 +88,7 @@ def choose_cut(view: View, budget: Budget, tail: int) -> Cut:
         kept=kept,
         room=max(min(int(room / denser), (most - kept - FRAME_TOKENS) * 2 // 3), 0),
         limit=min(most, max(int(soft / denser), kept + FRAME_TOKENS + room)),
+        gain=most - kept - FRAME_TOKENS,
+        soft=int(soft / denser),
         after_pruning=after_pruning if enough else None,
     )

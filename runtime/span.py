@@ -26,7 +26,6 @@ class Span(Struct, frozen=True, kw_only=True):
     focus: str | None = None
     ledger: Ledger | None = None  # Already rolled forward over `events`.
     omitted: int = 0  # How many events between the previous summary and `events` were left out, to bound a rebuild.
-    rebuild: bool = False  # These events were folded before, so a bounded effort is enough.
 
     # The same history as the provider named `origin` has been seeing it, and so has cached.
     request: Request | None = None

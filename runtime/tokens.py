@@ -51,3 +51,7 @@ def fitting_length(text: str, tokens: int) -> int:
     while count_bytes(text[:length]) > tokens and length and (used := count_tokens(text[:length])) > tokens:
         length = length * tokens * 49 // (used * 50)
     return length
+
+
+def is_loaded() -> bool:
+    return _encoding.cache_info().currsize > 0

@@ -1,0 +1,51 @@
+"""What a tool can ask for besides the model's arguments."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import anyio
+
+from ..runtime.events import Event, SubagentStarted, UsageRecorded
+from ..runtime.provider import model_name
+from .errors import InvalidCall, NotFound
+
+if TYPE_CHECKING:
+    from .agent import Agent
+    from .kernel import RuntimeKernel
+
+Deps = TypeVar("Deps")
+
+
+@dataclass(frozen=True)
+class ToolContext(Generic[Deps]):
+    """Passed to the parameter that has this type, which the model never sees. `deps` is what the turn was given."""
+
+    kernel: RuntimeKernel
+    session_id: str
+    turn_id: str
+    call_id: str
+    deps: Deps = field(repr=False)
+    _commit: Callable[[Event], Awaitable[None]] = field(repr=False)
+
+    async def delegate(self, agent: Agent, task: str) -> str:
+        """Have `agent` do `task` in a new session that is linked to this one, and return its answer.
+
+        Its usage counts towards this turn, even if it fails. Cancellation stops it.
+        """
+        child = f"{self.session_id}/{agent.name}-{os.urandom(4).hex()}"
+        await self._commit(SubagentStarted(self.call_id, child))
+        try:
+            turn = await self.kernel.process_turn(child, task, agent=agent, deps=self.deps)
+        finally:
+            with anyio.CancelScope(shield=True), suppress(NotFound):
+                await self.kernel.stop(child)  # No fold is of use to a session that is over.
+                usage = await self.kernel.read_usage(child)
+                await self._commit(UsageRecorded("subagent", usage, model_name(agent.provider)))
+        if turn.status != "completed":
+            raise InvalidCall(f"{agent.name} ended as {turn.status} before it finished. Its last words: {turn.text}")
+        return turn.text
