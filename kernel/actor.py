@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextvars
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, assert_never
 
@@ -141,8 +141,10 @@ class Session:
     def close(self) -> None:
         self._post.close()
 
-    def spawn(self, context: contextvars.Context, child: Callable[..., Awaitable[None]], *arguments: object) -> None:
-        context.run(self._children.start_soon, child, *arguments)
+    def spawn(
+        self, context: contextvars.Context, child: Callable[..., Coroutine[Any, Any, None]], *args: object
+    ) -> None:
+        context.run(self._children.start_soon, child, *args)
 
     def publish(self, update: Update) -> None:
         if self.job and self.job.feed and self.job.started_at:
@@ -171,9 +173,9 @@ class Session:
     async def _handle(self, command: Command) -> object:
         match command:
             case Commit(job, events):
-                return await self._commit(job, events)
+                await self._commit(job, events)
             case Submit(job):
-                return self._submit(job)
+                self._submit(job)
             case Begin():
                 return await self._begin(command)
             case End():
@@ -191,8 +193,9 @@ class Session:
                     raise SessionBusy(f"Session {self.id!r} cannot be deleted while it keeps getting new turns.")
                 await self.log.store.delete(self.id)
                 self.journal.forget()
-                return None
-        assert_never(command)
+            case _:
+                assert_never(command)
+        return None
 
     def _submit(self, job: Job) -> None:
         if len(self.queue) >= MAX_QUEUED_TURNS:
@@ -268,7 +271,7 @@ class Session:
             if await self._still_runs(job):
                 closing = [] if end.status == "awaiting_approval" else close_calls(self.view.state)
                 failure = job.error.turn if isinstance(job.error, ContextBudgetExhausted) else None
-                ended = TurnEnded(end.status, end.reason, failure and failure.context_compaction_outcome)
+                ended = TurnEnded(end.status, end.reason, failure.context_compaction_outcome if failure else None)
                 await self._append([*closing, *end.events, ended], job.turn.turn_id)
         finally:
             self.job = None

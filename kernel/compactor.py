@@ -204,7 +204,7 @@ class _Compaction:
         self.coverage = Coverage(cut.boundary, (await self.log.head_at(cut.boundary)).digest.hex())
         events = await self.log.read(previous.coverage.boundary + 1 if previous else 1, cut.boundary)
         messages = [event for event in events if isinstance(event, Message)]
-        ledger = await to_thread.run_sync(extend_ledger, previous and previous.ledger, messages, cut.room)
+        ledger = await to_thread.run_sync(extend_ledger, previous.ledger if previous else None, messages, cut.room)
         return messages, ledger
 
     async def _write(self, cut: Cut, events: list[Message], ledger: Ledger) -> HistoryCompactCheckpoint:

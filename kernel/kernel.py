@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from decimal import Decimal
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import anyio
 from anyio import to_thread
@@ -85,7 +85,7 @@ class RuntimeKernel:
         self, session_id: str, *, output_type: type[Output] | None = None, **options: Unpack[ResumeOptions]
     ) -> Turn[Output]:
         """Continue the session's last turn, if it ended as anything but `completed`."""
-        return await self._run(session_id, None, output_type, TurnOptions(**options))
+        return await self._run(session_id, None, output_type, cast(TurnOptions, options))
 
     @asynccontextmanager
     async def stream_turn(

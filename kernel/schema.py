@@ -45,7 +45,7 @@ def codec_for(kind: Any) -> Codec[Any]:
 def _schema_of(kind: Any) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
 
-    def custom(kind: type) -> dict[str, Any]:
+    def custom(kind: Any) -> dict[str, Any]:
         if issubclass(kind, PurePath):
             return {"type": "string"}
         if not hasattr(kind, "model_json_schema"):
