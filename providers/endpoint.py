@@ -93,6 +93,7 @@ class Endpoint:
             nonlocal spoke
             if "text/event-stream" not in response.headers.get("content-type", ""):
                 raise await self._unexpected(response, "an event stream")
+            response.encoding = "utf-8-sig"  # An event stream is UTF-8 whatever its header says, and may have a BOM.
             reader, failure = start(), None
             try:
                 # Reading to the end keeps the connection, but a server that lingers after its last event is left.

@@ -94,7 +94,10 @@ class ResponsesReader(Reader):
                     yield Thinking(clean(text), self.origin, _without_nulls(item) if whole else "")
                     continue
                 case {"type": "message"}:
-                    part: ReplyPart = Text(clean("".join(texts_of(item, "content"))))
+                    text = clean("".join(texts_of(item, "content")))
+                    if not text.strip():  # It would leave the view, and its label would fall to the next item.
+                        continue
+                    part: ReplyPart = Text(text)
                 case {"type": "function_call", "call_id": call_id, "name": name}:
                     part = ToolCall(clean(call_id), clean(name), clean(item.get("arguments") or "{}"))
                 case _:

@@ -27,8 +27,7 @@ class FakeResponses(FakeServer):
         require(not unknown, f"Unknown parameters: {unknown}.")
         prompt = self._check_input(body)
         self.compactions.append(body)
-        last = [item for item in body["input"] if item.get("role") == "user"][-1]
-        kept = {**last, "id": "msg_kept", "status": "completed", "content": [{"type": "input_text", "text": "Go on."}]}
+        kept = self._item(Text("Noted."), before_calls=False)[0]
         output = [kept, self._sealed({"type": "compaction", "id": f"cmp_{next(self.serial)}"})]
         envelope = {"id": "resp_1", "object": "response.compaction", "created_at": 1}
         return Response(200, {**envelope, "output": output, "usage": _usage(prompt, 40)})

@@ -1,0 +1,96 @@
+"""How servers word their refusals. The patterns are for text in lower case, with spaces for underscores.
+
+They name ideas (a thing measured, too much of it, a stated bound) and not sentences, so as to hold for unseen servers.
+"""
+
+from __future__ import annotations
+
+import re
+
+_N = r"(\d{1,10})\b"
+_EXCESS = (
+    r"(?:exceed|too (?:long|large|big|many|high)|(?:greater|larger|longer|more|bigger) than|overflow|surpass|"
+    r"\b(?:over the|above|beyond)\b|(?:not|n't) fit|must (?:be|have) (?:<|less|at most|no more)|reduce the|shorten)"
+)
+_BOUND = r"(?:\bmax(?:imum)?\b(?! \w* ?tokens)|at most|up to|\blimit\b|configured|\brange\b|between|less than|> ?\d)"
+_WINDOW = r"(?:context[ -]?(?:length|window|size|limit)|model len(?:gth)?|\bn(?:um)? ctx|max seq len|sequence length)"
+_CAP = r"max(?:imum)? ?(?:completion|output|new|gen)? ?tokens"
+_INPUT = r"\b(?:prompt|input|conversation|message|history)s?\b(?![.\[])"  # But not a path such as `messages[3].id`.
+
+PER_PERIOD = r"per[ -]?(?:min|hour|day)|\b[tr]p[md]\b"
+THROTTLED = rf"rate[ -]?limit|throttl|too many (?:\w+ )?requests|resource exhausted|please wait|\bquota\b|{PER_PERIOD}"
+BILLING = (
+    r"insufficient (?:quota|balance|credit|funds)|spend(?:ing)? limit|credit balance|(?:more|out of) credits|"
+    r"billing (?:error|hard|not)|payment required|usage limits|budget (?:has been )?exceeded|余额不足"
+)
+AUTH = r"authentication|unauthori[sz]ed|permission (?:error|denied)|api[ -]?key.{0,20}(?:not valid|invalid)"
+BUSY = r"overload|server error|api error|unavailable|internal|capacity|timed? ?out|try again|upstream"
+BYTES = (
+    rf"(?m:(?:type|code): request too large$)|(?:entity|payload|body).{{0,30}}{_EXCESS}(?!.*\d tokens)|"
+    rf"{_EXCESS}.{{0,60}}\d ?(?:bytes|[km]i?b)\b|(?:content|text|output|input)\W+string too long|"
+    r"too (?:many|much) (?:images|media)|(?:max(?:imum)?|at most)(?: of)? \d+ (?:pdf pages|image)"
+)
+THINKING = (
+    r"signature.{0,40}thinking|thinking.{0,60}(?:block|signature)|thought.?signature|encrypted content|"
+    r"(?:of type|required) .reasoning|reasoning content|\brs \w+.{0,10} not found|"
+    r"compaction (?:signature invalid|content mismatch)"
+)
+NO_TOOLS = (
+    r"(?:not|n't|no endpoints found that) support (?:tool|function)(?:s\b| use| call)|"
+    r"(?:tools|tool (?:use|calling)|function calling)\W{0,2} (?:is |are )?(?:not (?:supported|enabled)|unsupported)|"
+    r"tools param requires|tool choice requires|(?:unsupported parameter|argument supplied): \W?tools\b"
+)
+
+# Each of these is an overflow if all of its patterns are found.
+_OVERFLOWS = (
+    (_WINDOW, rf"{_EXCESS}|{_BOUND}|\bfull\b|reached|of only"),
+    (rf"context ?(?:exceeded|overflow)|{_EXCESS}.{{0,40}}\bcontext\b(?! dead| cancel)",),
+    (rf"(?:{_INPUT}|request|text)(?: is| was| are)? too (?:long|large)",),
+    (rf"{_INPUT}|\brequest(?:ed)?\b(?! error)", r"(?<!max )\btokens?\b", rf"{_EXCESS}|{_BOUND}.{{0,40}}\d{{3}}"),
+    (rf"{_INPUT}.{{0,60}}{_EXCESS}.{{0,60}}length|(?:{_EXCESS}|{_BOUND}).{{0,20}}(?:{_INPUT} length|length of the)",),
+    (rf"too many (?:\w+ )?tokens|\btokens?\b.{{0,40}}{_EXCESS}|tokens? limit",),
+    (rf"{_CAP} must be at least 1, got (?:-|0)",),  # vLLM's default cap is what the prompt leaves.
+    (r"上下文|输入|prompt|token", r"超[过出长]|过长"),
+)
+
+NAMED_WINDOW = (
+    rf"(?:{_WINDOW}|(?:maximum|max|allowed) (?:prompt|input) length)(?: is| of| only|[ (:=]|max total tokens)+{_N}",
+)
+WINDOW = (
+    rf"\bn ctx\W+{_N}",
+    rf"(?:\+ \d+|tokens) > {_N}",
+    rf"{_N} (?:tokens? )?(?:maximum|max\b|context)",
+    *NAMED_WINDOW,
+    rf"(?:limit|allowed|maximum|max size|be <=?|less than|cannot exceed|at most|up to|\[1,)(?: is| of|[ (:=])+{_N}"
+    r"(?! ?char)",
+)
+PROMPT = (
+    rf"\bn (?:prompt tokens|keep)\W+{_N}",
+    rf"{_N}\W{{1,2}}(?:tokens )?(?:in (?:the|your) (?:messages|prompt)|of text input|from the input|inputs?\W+tokens)",
+    rf"{_N}(?: \+ \d+| tokens) >",
+    rf"(?:resulted in|contains|token count|(?:request|input|prompt)(?: \(?length| has| is too long)?)"
+    rf"(?: of| is|[ (:])+{_N}",
+)
+OUTPUT = (
+    rf"{_N}\W{{1,2}}(?:tokens )?(?:(?:in|for) the (?:completion|output)|output tokens|{_CAP})",
+    rf"\d \+ {_N}",
+    rf"(?<!and ){_CAP}\W*(?:is too large\W*)?{_N}",
+)
+HIGHEST_CAP = (rf"(?:> |at most |equal to\W+|<= ?|\[1, ?|1 and |(?:limit|maximum)(?: value)?(?: of| is)\W+){_N}",)
+ALLOWANCE = (rf"limit\W+{_N}",)
+REQUESTED = (rf"requested\W+{_N}",)
+
+
+def says_overflow(text: str) -> bool:
+    return any(all(re.search(pattern, text) for pattern in patterns) for patterns in _OVERFLOWS)
+
+
+def blames_cap_alone(message: str) -> bool:
+    too_high = re.search(f"{_EXCESS}|{_BOUND}", message) and not re.search("must be (?:greater|at least)", message)
+    names_input = re.search(f"{_INPUT}|tokens in (?:the )?request", message)
+    return bool(too_high and not names_input and re.search(f"{_CAP}|output tokens", message))
+
+
+def figure(patterns: tuple[str, ...], text: str) -> int | None:
+    """The number that the first matching pattern finds."""
+    return next((int(found[1]) for pattern in patterns if (found := re.search(pattern, text))), None)

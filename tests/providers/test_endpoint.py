@@ -1,0 +1,252 @@
+"""Retries, timeouts, connections and secrets, which all three providers share."""
+
+import subprocess
+import sys
+import threading
+
+import anyio
+import httpx
+import pytest
+
+from foldline.providers import OpenAIChat, endpoint
+from foldline.runtime import ProviderError, Request, TextReset
+from support.fake_calls import CALL, ask, assistant, shown, user
+from support.fake_chat import FakeChat
+from support.fake_server import Cut, Response, Stream, sse
+
+pytestmark = pytest.mark.anyio
+KEY = "sk-very-secret-key"
+HI = sse({"choices": [{"delta": {"content": "Hi"}}]})
+END = sse({"choices": [{"delta": {}, "finish_reason": "stop"}]}) + sse("[DONE]")
+OVERLOADED = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+
+
+async def failure(provider):
+    with pytest.raises(ProviderError) as raised:
+        await ask(provider)
+    return raised.value
+
+
+@pytest.mark.parametrize("then", [None, OVERLOADED], ids=["cut", "error event"])
+async def test_a_broken_stream_is_retracted_and_asked_for_again(fake_class, then, waits):
+    deltas = []
+    with fake_class([Cut(["The first attempt, which is lost.", CALL], then=then), "Second"]) as fake:
+        reply = await ask(fake.provider(), deltas=deltas)
+    assert (reply.text, reply.calls, shown(deltas)) == ("Second", [], "Second")
+    assert deltas.count(TextReset()) == len(waits) == 1
+    assert fake.requests[0] == fake.requests[1]
+
+
+async def test_an_overflow_inside_a_stream_is_not_retried(fake_class):
+    overflow = {"type": "error", "error": {"code": "context_length_exceeded", "message": "No."}}
+    with fake_class([Cut("Hello", then=overflow)]) as fake:
+        assert (await failure(fake.provider())).kind == "context"
+    assert len(fake.requests) == 1
+
+
+async def test_a_call_that_the_cap_cut_off_is_marked(fake_class):
+    with fake_class([assistant(CALL, finish="length")]) as fake:
+        assert (await ask(fake.provider(), max_output_tokens=20)).finish == "length"
+
+
+async def test_waits_double_unless_the_server_names_one(waits):
+    script, deltas = [Response(500), Response(529), Response(429, headers={"retry-after": "9"}), "Done"], []
+    with FakeChat(script) as fake:
+        assert (await ask(fake.provider(), deltas=deltas)).text == "Done"
+    assert 0.375 <= waits[0] <= 0.5 and 0.75 <= waits[1] <= 1 and waits[2] == 9
+    assert TextReset() not in deltas
+
+
+@pytest.mark.parametrize(
+    ("response", "attempts", "kind"),
+    [
+        (Response(503), 4, "capacity"),
+        (Response(503, headers={"x-should-retry": "false"}), 1, "capacity"),
+        (Response(400, headers={"x-should-retry": "true"}), 4, "bad_request"),
+        (Response(429, headers={"retry-after": "3600"}), 1, "rate_limit"),
+        (Response(429, {"error": {"code": "insufficient_quota"}}), 1, "billing"),
+        (Response(307, headers={"location": "/elsewhere"}), 1, "bad_request"),
+        (Response(200, {"error": {"message": "prompt is too long"}}), 1, "context"),
+        (Response(200, "<html>Welcome</html>"), 1, "bad_request"),
+        (Response(None), 4, "connection"),
+        (Stream([HI, b"data: {not json\n\n", END]), 4, "connection"),
+    ],
+)
+async def test_only_what_may_pass_is_retried(response, attempts, kind, waits):
+    with FakeChat(lambda body: response) as fake:
+        assert (await failure(fake.provider())).kind == kind
+    assert len(fake.requests) == attempts
+
+
+async def test_a_silent_server_is_given_up_on():
+    with FakeChat([Stream([HI, never := threading.Event()])]) as fake:
+        error = await failure(fake.provider(idle_timeout=0.05, max_retries=0))
+        never.set()
+    assert error.kind == "connection" and "idle_timeout=" in str(error)
+
+
+async def test_a_server_that_lingers_after_its_last_event_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(endpoint, "_LINGER_SECONDS", 0)
+    with FakeChat([Stream([HI, END, never := threading.Event(), b"data: {late\n\n"]), "Next"]) as fake:
+        provider = fake.provider(max_connections=1)
+        assert (await provider.generate(Request([user("Hello")]), print)).text == "Hi"
+        assert (await ask(provider)).text == "Next"
+        never.set()
+    assert len(fake.sockets) == 2
+
+
+async def test_an_endless_stream_is_refused(monkeypatch):
+    monkeypatch.setattr(endpoint, "MAX_RESPONSE_BYTES", 2**20)
+    with FakeChat([Stream([b"data: ", b"x" * 2**21])]) as fake:
+        assert "limit of 1 MiB" in str(await failure(fake.provider()))
+
+
+async def test_one_connection_serves_many_requests_and_losing_it_costs_no_backoff(waits):
+    with FakeChat(["One", "Two", Response(None), "Three"]) as fake:
+        provider = fake.provider(max_retries=0)
+        texts = [(await provider.generate(Request([user("Hello")]), print)).text for _ in range(3)]
+        await provider.aclose()
+    assert (texts, len(fake.sockets), waits) == (["One", "Two", "Three"], 2, [])
+
+
+async def test_requests_beyond_the_cap_wait_for_a_connection():
+    with FakeChat() as fake:
+        provider = fake.provider(max_connections=3)
+        async with anyio.create_task_group() as group:
+            for _ in range(30):
+                group.start_soon(provider.generate, Request([user("Hello")]), print)
+        await provider.aclose()
+    assert (len(fake.requests), len(fake.sockets)) == (30, 3)
+
+
+async def test_a_request_cancelled_at_any_point_gives_its_connection_back():
+    async def cancel_after(steps, scope):
+        for _ in range(steps):
+            await anyio.lowlevel.checkpoint()
+        scope.cancel()
+
+    with FakeChat() as fake:
+        provider = fake.provider(max_connections=1, max_retries=0)
+        for steps in range(30):
+            async with anyio.create_task_group() as group:
+                group.start_soon(cancel_after, steps, group.cancel_scope)
+                await provider.generate(Request([user("Hello")]), print)
+            with anyio.fail_after(10):
+                assert (await provider.generate(Request([user("Hello")]), print)).text == "OK"
+        await provider.aclose()
+
+
+async def test_closing_spares_a_request_that_another_kernel_has_in_flight():
+    replies, spoke = [], anyio.Event()
+
+    async def slow():
+        replies.append(await provider.generate(Request([user("Hello")]), lambda delta: spoke.set()))
+
+    with FakeChat([Stream([HI, go_on := threading.Event(), END])]) as fake:
+        provider = fake.provider(max_retries=0)
+        async with anyio.create_task_group() as group:
+            group.start_soon(slow)
+            await spoke.wait()
+            await provider.aclose()
+            go_on.set()
+        await provider.aclose()
+    assert replies[0].text == "Hi"
+
+
+def test_a_provider_moves_between_event_loops_closed_or_not():
+    with FakeChat() as fake:
+        provider = fake.provider(max_retries=0)
+        for backend in ("asyncio", "trio", "asyncio"):
+            assert anyio.run(provider.generate, Request([user("Hello")]), print, backend=backend).text == "OK"
+        for backend in ("asyncio", "trio"):
+            assert anyio.run(ask, provider, backend=backend).text == "OK"
+
+
+async def test_a_shared_memo_encodes_each_message_once_and_gives_the_same_request(fake_class):
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, at):
+            self.reads += 1
+            return super().__getitem__(at)
+
+        def __iter__(self):
+            raise AssertionError("The whole history was read.")
+
+    history = [user("é" * 2000) if at % 2 == 0 else assistant("Noted.") for at in range(201)]
+    with fake_class(window=10**6) as fake:
+        provider, memo = fake.provider(), {}
+        await provider.generate(Request(history, memo=memo), print)
+        longer = Counted([*history, assistant("More?"), user("Yes.")])
+        await provider.generate(Request(longer, memo=memo), print)
+        await ask(provider, *history, assistant("More?"), user("Yes."))
+    assert longer.reads <= 3
+    assert fake.requests[1] == fake.requests[2]
+
+
+async def test_the_environments_proxy_is_used_unless_the_host_is_exempt(monkeypatch):
+    with FakeChat(["From the proxy"]) as proxy, FakeChat(["Direct"]) as server:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        assert (await ask(server.provider())).text == "From the proxy"
+        monkeypatch.setenv("no_proxy", "example.com, 127.0.0.1")
+        assert (await ask(server.provider())).text == "Direct"
+    assert proxy.targets == [f"{server.url}/chat/completions"]
+
+
+async def test_the_users_own_client_is_used_and_left_open():
+    with FakeChat() as fake:
+        async with httpx.AsyncClient(headers={"x-team": "a"}, params={"v": "2"}, auth=("me", "pw")) as client:
+            await ask(fake.provider(http_client=client))
+            assert not client.is_closed
+    assert (fake.headers[0]["x-team"], fake.headers[0]["authorization"]) == ("a", "Basic bWU6cHc=")
+    assert fake.targets == ["/v1/chat/completions?v=2"]
+
+
+async def test_extra_headers_and_fields_are_sent_and_none_removes_one_of_ours():
+    extra = {"temperature": 0, "stream_options": None, "tools": [{"type": "function", "function": {"name": "web"}}]}
+    with FakeChat() as fake:
+        await ask(fake.provider(extra_headers={"X-Title": "Mine"}, extra_body=extra, api_key=f" {KEY}\r\n"))
+    assert fake.requests[0].keys() == {"model", "messages", "stream", "temperature", "tools"}
+    assert (fake.headers[0]["x-title"], fake.headers[0]["authorization"]) == ("Mine", f"Bearer {KEY}")
+
+
+@pytest.mark.parametrize(
+    "echo", [Response(401, {"error": f"Bad key {KEY}"}), Stream([sse({"error": f"Invalid {KEY}"})])]
+)
+@pytest.mark.parametrize("where", ["api_key", "header", "password", "query"])
+async def test_a_key_reaches_no_name_repr_or_error(where, echo):
+    with FakeChat([echo]) as fake:
+        provider = fake.provider(
+            **{
+                "api_key": {"api_key": KEY},
+                "header": {"extra_headers": {"Api-Key": KEY}},
+                "password": {"base_url": fake.url.replace("//", f"//me:{KEY}@")},
+                "query": {"base_url": f"{fake.url}/?key={KEY}"},
+            }[where]
+        )
+        error = await failure(provider)
+    assert "[redacted]" in str(error) and error.__context__ is None
+    assert KEY not in f"{provider.name} {provider!r} {error!r}"
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"api_key": f"{KEY}\nx-evil: 1"}, "HTTP does not allow"),
+        ({"base_url": f"localhost:8080/{KEY}"}, "http:// or https://"),
+        ({"base_url": f"http://me:{KEY}/v1"}, "http:// or https://"),
+        ({"context_window": 0}, "context_window must be a positive"),
+        ({"max_output_tokens": "100"}, "max_output_tokens must be a positive"),
+        ({"extra_body": {"stream": False}}, "cannot set 'stream'"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options, complaint):
+    with pytest.raises(ValueError, match=complaint) as raised:
+        OpenAIChat("model", **options)
+    assert KEY not in str(raised.value)
+
+
+def test_httpx_is_not_imported_until_a_request_is_made():
+    code = "import sys, foldline.providers as p; p.from_name('ollama:x'); sys.exit('httpx' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,166 @@
+"""Signed thinking, encrypted reasoning, native compaction and media, on the two APIs that have them all."""
+
+import json
+
+import pytest
+from msgspec import structs
+
+from foldline.runtime import Media, Opaque, ProviderError, Request, Text, Thinking, ThinkingDelta, ToolCall
+from support.fake_anthropic import SUMMARY, FakeAnthropic
+from support.fake_calls import CALL, LOOKUP, PDF, PICTURE, ask, assistant, result, user
+from support.fake_responses import FakeResponses
+from support.fake_server import Response, require
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+both = pytest.mark.parametrize("server", [FakeResponses, FakeAnthropic])
+THOUGHTFUL = [Thinking("First, look."), "Looking.", Thinking(""), CALL]
+
+
+def stripped(reply):
+    return structs.replace(reply, parts=tuple(part for part in reply.parts if isinstance(part, Text | ToolCall)))
+
+
+async def compact(provider, *messages, focus=None, **fields):
+    try:
+        return await provider.compact(Request(messages, **fields), focus)
+    finally:
+        await provider.aclose()
+
+
+@both
+async def test_thinking_is_streamed_then_replayed_whole_or_left_out_whole(server):
+    deltas = []
+    with server([THOUGHTFUL]) as fake:
+        reply = await ask(fake.provider(), tools=[LOOKUP], deltas=deltas)
+        for version in (reply, stripped(reply)):
+            await ask(fake.provider(), user("Hello"), version, result(CALL, "Found"), tools=[LOOKUP])
+    assert "".join(delta.text for delta in deltas if isinstance(delta, ThinkingDelta)) == "First, look."
+    assert ["First, look." in json.dumps(request) for request in fake.requests] == [False, True, False]
+    assert fake.refusals == []
+
+
+@both
+async def test_a_reply_cut_off_while_thinking_can_be_sent_back(server):
+    with server([assistant("So.", Thinking("And then"), finish="length")]) as fake:
+        await ask(fake.provider(), user("Hello"), await ask(fake.provider()), user("Go on"))
+    assert "And then" not in json.dumps(fake.requests[1])
+
+
+@both
+async def test_thinking_from_another_account_is_reported_as_such(server):
+    with server([THOUGHTFUL]) as first, server() as second:
+        reply = await ask(first.provider())
+        with pytest.raises(ProviderError) as raised:
+            await ask(second.provider(), user("Hello"), reply, result(CALL, "Found"))
+    assert raised.value.kind == "thinking"
+
+
+async def test_claudes_thinking_is_refused_once_its_prefix_has_changed():
+    with FakeAnthropic([THOUGHTFUL]) as fake:
+        reply = await ask(fake.provider())
+        with pytest.raises(ProviderError, match="different conversation"):
+            await ask(fake.provider(), user("A summary"), reply, result(CALL, "Found"))
+
+
+async def test_responses_items_keep_their_ids_and_phase():
+    with FakeResponses([THOUGHTFUL]) as fake:
+        provider = fake.provider(reasoning_effort="high", extra_body={"reasoning": {"summary": "auto"}})
+        await ask(provider, user("Hello"), await ask(provider), result(CALL, "Found"))
+    sent = fake.requests[1]
+    assert [item.get("id") for item in sent["input"]] == [None, "rs_1", "msg_2", "rs_3", "fc_4", None]
+    assert (sent["input"][2]["phase"], sent["reasoning"]) == ("commentary", {"effort": "high", "summary": "auto"})
+
+
+async def test_a_paused_reply_goes_back_with_its_server_tool_blocks():
+    blocks = [
+        {"type": "redacted_thinking", "data": "abc"},
+        {"type": "server_tool_use", "id": "srv_1", "name": "web_search", "input": {"query": "tides"}},
+    ]
+    with FakeAnthropic([assistant(*(Opaque("", json.dumps(it)) for it in blocks), finish="pause")]) as fake:
+        reply = await ask(fake.provider())
+        await ask(fake.provider(), user("Hello"), reply)
+    assert (reply.finish, fake.requests[1]["messages"][-1]["content"]) == ("pause", blocks)
+
+
+@pytest.mark.parametrize("finish", ["stop", "length", "window", "refusal", "invalid"])
+async def test_each_of_anthropics_stop_reasons_is_told_apart(finish):
+    with FakeAnthropic([assistant("Hi", CALL, finish=finish)]) as fake:
+        assert (await ask(fake.provider())).finish == finish
+
+
+async def test_anthropic_gets_cache_breakpoints_a_default_cap_and_whole_usage():
+    with FakeAnthropic(window=200_000) as fake:
+        reply = await ask(fake.provider(api_key="k", reasoning_effort="max"), instructions="Be brief.", tools=[LOOKUP])
+        await ask(fake.provider(extra_body={"cache_control": {"ttl": "1h"}}), tools=[LOOKUP])
+        await ask(fake.provider(extra_body={"cache_control": None}, context_window=2048), instructions="Be brief.")
+    default, long_lived, off = fake.requests
+    assert default["cache_control"] == default["system"][0]["cache_control"] == {"type": "ephemeral"}
+    assert long_lived["cache_control"] == long_lived["tools"][0]["cache_control"] == {"type": "ephemeral", "ttl": "1h"}
+    assert "cache_control" not in json.dumps(off)
+    assert (default["max_tokens"], off["max_tokens"], default["output_config"]) == (8192, 256, {"effort": "max"})
+    assert reply.usage.cached_tokens == reply.usage.input_tokens // 2 > 0
+    assert (fake.headers[0]["authorization"], fake.headers[0]["x-api-key"]) == ("Bearer k", "k")
+
+
+async def test_a_server_without_automatic_caching_is_not_asked_for_it_twice():
+    def script(body):
+        require("cache_control" not in body, "cache_control: Extra inputs are not permitted")
+        return "OK"
+
+    with FakeAnthropic(script) as fake:
+        provider = fake.provider()
+        assert [(await ask(provider)).text for _ in range(2)] == ["OK", "OK"]
+    assert len(fake.refusals) == 1
+
+
+@both
+async def test_native_state_stands_in_for_the_history_and_can_be_compacted_again(server):
+    with server() as fake:
+        provider = fake.provider(extra_headers={"anthropic-beta": "mine"}, extra_body={"tool_choice": "required"})
+        state, usage = await compact(provider, user("The code is 4711. " * 50), assistant("Noted."), focus="codes")
+        again, _ = await compact(provider, user("More"), assistant("Noted."), native=state)
+        await ask(provider, native=again)
+    assert (state.origin, fake.refusals, len(fake.compactions)) == (provider.name, [], 2)
+    assert 0 < state.tokens < 100 < usage.input_tokens
+    assert "codes" in json.dumps(fake.compactions[0]) and "4711" not in json.dumps(fake.requests[-1])
+    assert '"type": "compaction"' in json.dumps(fake.requests[-1])
+    if server is FakeAnthropic:
+        assert (state.text, fake.headers[-1]["anthropic-beta"]) == (SUMMARY, "mine,compact-2026-09-04")
+
+
+async def test_a_compaction_that_gives_no_state_is_an_error():
+    class Ignores(FakeAnthropic):
+        def post(self, path, headers, body):
+            return super().post(path, headers, {key: body[key] for key in body.keys() - {"compaction"}})
+
+    class Empty(FakeResponses):
+        def post(self, path, headers, body):
+            return Response(200, {"output": []})
+
+    for server in (Ignores, Empty):
+        with server() as fake, pytest.raises(ProviderError, match="compaction holds no"):
+            await compact(fake.provider(), user("Hello"))
+
+
+async def test_images_and_pdfs_are_sent_and_other_types_are_named(fake_class):
+    drawing = Media("image/svg+xml", b"<svg/>", "plan.svg")
+    with fake_class() as fake:
+        await ask(fake.provider(), user("See", PICTURE, drawing), assistant(CALL), result(CALL, PDF))
+    sent = json.dumps(fake.requests[0])
+    assert "iVBORyBwaXhlbHM=" in sent and "JVBERi0xLjc=" in sent
+    assert "plan.svg (image/svg+xml) cannot be shown" in sent
+
+
+async def test_media_that_a_server_refuses_fails_its_own_turn_and_no_later_one(fake_class):
+    def text_only(body):
+        require("iVBOR" not in json.dumps(body), "image input is not supported")
+        return "OK"
+
+    with fake_class(text_only) as fake:
+        provider, memo, history = fake.provider(), {}, [user("See", PICTURE)]
+        with pytest.raises(ProviderError, match="image input"):
+            await ask(provider, *history, memo=memo)
+        for _ in range(2):
+            history.append(user("Never mind."))
+            history.append(await ask(provider, *history, memo=memo))
+    assert len(fake.refusals) == 2
