@@ -39,7 +39,7 @@ class FakeAnthropic(FakeServer):
         require(not body.keys() & {"stop_sequences", "tool_choice"}, "compaction: cannot shape a reply.")
         prompt = self.check(body, headers)
         self.compactions.append(body)
-        block = {"type": "compaction", "content": SUMMARY, "signature": _digest(self.url, SUMMARY)}
+        block = {"type": "compaction", "content": SUMMARY, "signature": _digest(self.account, SUMMARY)}
         spent = {"type": "compaction", "input_tokens": prompt, "output_tokens": 12}
         spent.update(cache_read_input_tokens=0, cache_creation_input_tokens=0)
         events = self._message([(block, [])], "compaction", 0, {"output_tokens": 0, "iterations": [spent]})
@@ -76,7 +76,7 @@ class FakeAnthropic(FakeServer):
             require("compact-2026-09-04" in headers.get("anthropic-beta", "").split(","), "compaction: needs its beta.")
         if found:
             require(found == [0], "There may be one compaction block, and it comes first.")
-            genuine = blocks[0]["signature"] == _digest(self.url, blocks[0]["content"])
+            genuine = blocks[0]["signature"] == _digest(self.account, blocks[0]["content"])
             require(genuine, "The compaction block was altered.", "compaction_signature_invalid")
 
     def _check_blocks(self, body, turns):
@@ -96,7 +96,7 @@ class FakeAnthropic(FakeServer):
                 prefix = _extended(prefix, role, block)
 
     def _prefix(self, body):
-        return _digest(self.url, [_unmarked(it) for it in [*body.get("tools", ()), *body.get("system", ())]])
+        return _digest(self.account, [_unmarked(it) for it in [*body.get("tools", ()), *body.get("system", ())]])
 
     def events(self, body, message, prompt, output):
         prefix = self._prefix(body)

@@ -17,7 +17,6 @@ class FakeResponses(FakeServer):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.compactions = []
-        self._encrypted = {}  # By the id of each reasoning or compaction item.
         self._follower = {}  # The item that came after each reasoning item.
 
     def post(self, path, headers, body):
@@ -46,7 +45,7 @@ class FakeResponses(FakeServer):
         for at, item in enumerate(items):
             kind, item_id = item["type"], ids[at]
             if kind in ("reasoning", "compaction"):
-                genuine = item.get("encrypted_content", "") == self._encrypted.get(item_id)
+                genuine = item == self._sealed(item)
                 require(genuine, f"The encrypted content for item {item_id} could not be verified.")
             if kind == "reasoning":
                 require(
@@ -74,8 +73,7 @@ class FakeResponses(FakeServer):
         return prompt
 
     def _sealed(self, item):
-        self._encrypted[item["id"]] = f"gAAAA/{self.url}/{item['id']}=="
-        return {**item, "encrypted_content": self._encrypted[item["id"]]}
+        return {**item, "encrypted_content": f"gAAAA/{self.account}/{item.get('id')}=="}
 
     def events(self, body, message, prompt, output):
         for number, event in enumerate(self._events(body, message, prompt, output)):

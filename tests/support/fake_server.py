@@ -143,6 +143,7 @@ class FakeServer:
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.fake = self
         self.url = f"http://127.0.0.1:{self._server.server_address[1]}/v1"
+        self.account = self.url  # What signatures and encrypted items are bound to.
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
         return self
 
