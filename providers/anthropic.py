@@ -24,6 +24,7 @@ from .vendors import vendor_at
 _VERSION = "2026-10-21"
 _COMPACTION_BETA = "compact-2026-09-04"
 _DEFAULT_CAP = 32_000
+_LEAST_THINKING = 1024
 _CACHE = {"type": "ephemeral"}
 _QUIRKS = {"no_automatic_cache": Quirk(r"(?<!\.)cache_control\W+(Extra inputs|is not|unknown|unsupported)")}
 
@@ -37,7 +38,7 @@ _LONGEST_INSTRUCTIONS = 16_384
 
 
 class Anthropic(HTTPProvider):
-    """A model behind `POST {base_url}/messages`."""
+    """A model behind `POST {base_url}/messages`. A base URL that does not end in `/v1` gets that added."""
 
     _home = "anthropic"
     _path = "messages"
@@ -69,6 +70,20 @@ class Anthropic(HTTPProvider):
 
     def _default_cap(self, served: Served) -> int:
         return min(_DEFAULT_CAP, served.max_output_tokens or _DEFAULT_CAP, max(served.window // 8, 1))
+
+    def _root(self, path: str) -> str:
+        """Vendors publish their base URLs for Anthropic's SDK, which adds the version itself."""
+        return path if path.endswith("/v1") else f"{path}/v1"
+
+    def _fields(self, settings: Json) -> Json:
+        """A fixed budget for thinking must be below the cap, which is lower for a summary or in a full window."""
+        fields = super()._fields(settings)
+        match fields:
+            case {"thinking": {"budget_tokens": int(budget)}, "max_tokens": cap} if budget >= cap:
+                thinking = fields.pop("thinking")
+                if cap > _LEAST_THINKING:
+                    fields["thinking"] = {**thinking, "budget_tokens": max(cap // 2, _LEAST_THINKING)}
+        return fields
 
     def _base_headers(self, key: str) -> dict[str, str]:
         headers = {**super()._base_headers(key), "anthropic-version": _VERSION}

@@ -21,6 +21,7 @@ _FINISHES: dict[str, Finish] = {
     "model_context_window_exceeded": "window",
     "refusal": "refusal",
     "pause_turn": "pause",
+    "compaction": "pause",
     "schema_enforcement_failed": "invalid",
     "server_timeout": "invalid",
 }

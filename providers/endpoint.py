@@ -180,7 +180,7 @@ class Endpoint:
                 wait = min(0.25 * 2 ** min(attempt, 8), 8) * random.uniform(0.75, 1)
             transient = advice == "true" if advice else error.kind in _TRANSIENT
             if not transient or attempt > self._max_retries or wait > _LONGEST_WAIT:
-                error.args = (f"{self._label}: {error}",)
+                error.args = (f"{self._label}: {self._redact(str(error))}",)  # JSON's escapes can hide a key.
                 raise error
             retract()
             await anyio.sleep(wait)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..runtime.content import clean
 from ..runtime.errors import ErrorKind, ProviderError
 from . import wordings
-from .wordings import figure
+from .wordings import figure, plain
 
 _READ = 16_384  # Characters searched. A server may echo the whole request after its complaint.
 _LABELS = 32
@@ -30,8 +30,8 @@ class _Complaint(NamedTuple):
 def classify_error(status: int, body: str, headers: Mapping[str, str] | None = None) -> ProviderError:
     """The error for a refusal. For an event in a stream, `status` is 200 and `body` is the event's data."""
     complaint = _read(body)
-    message = _plain(complaint.message)
-    text = "\n".join([message, *map(_plain, complaint.labels[:_LABELS])])
+    message = plain(complaint.message[:_READ])
+    text = "\n".join([message, *map(plain, complaint.labels[:_LABELS])])
     shown = " ".join(clean(complaint.message[:_SHOWN]).split()) or "no reason was given"
     error = ProviderError(shown if status == 200 else f"HTTP {status}: {shown}", status=status)
     error.kind = _kind(complaint.status if status == 200 else status, message, text)
@@ -39,16 +39,12 @@ def classify_error(status: int, body: str, headers: Mapping[str, str] | None = N
         case "context":
             _weigh(error, text)
         case "max_tokens":
-            error.max_output_tokens = figure(wordings.HIGHEST_CAP, message)
+            error.max_output_tokens = wordings.highest_cap(message)
             error.window = figure(wordings.NAMED_WINDOW, message)
         case "exceeds_rate_allowance":
             error.window, error.prompt_tokens = figure(wordings.ALLOWANCE, text), figure(wordings.REQUESTED, text)
     error.retry_after = _retry_after(headers or {}, text)
     return error
-
-
-def _plain(text: str) -> str:
-    return re.sub(r"(?<=\d),(?=\d{3}\b)", "", " ".join(text[:_READ].lower().replace("_", " ").split()))
 
 
 def _read(body: str) -> _Complaint:
@@ -91,8 +87,11 @@ def _kind(status: int, message: str, text: str) -> ErrorKind:
         allowance, requested = figure(wordings.ALLOWANCE, text), figure(wordings.REQUESTED, text)
         too_large = says(wordings.PER_PERIOD) and allowance and requested and requested > allowance
         return "exceeds_rate_allowance" if too_large else "rate_limit"
-    if status in (401, 403):
+    states_window = figure(wordings.WINDOW, text) and says(r"\b(?:input|prompt|context)")
+    if status == 401 or (status == 403 and not states_window):  # Together answers an overflow with a 403.
         return "auth"
+    if not 400 <= status < 500 and says(wordings.STRAINED) and not states_window:
+        return "capacity"
     if says("context size has been exceeded"):  # llama.cpp's slots share a cache. Each request fitted alone.
         return "capacity"
     if says(wordings.BYTES):
@@ -103,7 +102,7 @@ def _kind(status: int, message: str, text: str) -> ErrorKind:
         return "context"
     if status == 413:
         return "bytes"
-    if says(wordings.AUTH):
+    if status == 403 or says(wordings.AUTH):
         return "auth"
     if says(wordings.THINKING):
         return "thinking"
@@ -112,8 +111,9 @@ def _kind(status: int, message: str, text: str) -> ErrorKind:
     if says("failed to parse|jinja|roles must alternate|not supported"):  # Local servers answer these with a 500.
         return "bad_request"
     if not status:
-        return "bad_request" if says("invalid|not found|policy") and not says(wordings.BUSY) else "capacity"
-    return "capacity" if status in (408, 409) or status >= 500 else "bad_request"
+        return "bad_request" if says(wordings.FINAL) and not says(wordings.BUSY) else "capacity"
+    # Bedrock reports a model's failure as 424, and Groq a lack of room as 498.
+    return "capacity" if status in (408, 409, 424) or status >= 498 else "bad_request"
 
 
 def _weigh(error: ProviderError, text: str) -> None:

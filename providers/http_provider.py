@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from ..runtime.errors import ProviderError
 from ..runtime.events import AssistantMessage, Finish, Message
@@ -28,6 +28,7 @@ NO_TEXT = "(empty)"  # Stands in where a server refuses an empty message.
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
 _RESERVED = frozenset({"messages", "input", "system", "instructions", "stream"})
+_CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Quirk(NamedTuple):
@@ -65,6 +66,11 @@ class HTTPProvider(ABC):
     ) -> None:
         if not model:
             raise ValueError("The model's name is empty.")
+        self._extra_body = dict(extra_body or {})
+        for field in filter(self._extra_body.get, _CAP_FIELDS):  # The budget has to know the cap, and may lower it.
+            max_output_tokens = self._extra_body.pop(field)
+        if max_retries < 0 or not idle_timeout > 0:
+            raise ValueError("max_retries must be 0 or more, and idle_timeout must be above 0.")
         for option, size in (
             ("context_window", context_window),
             ("max_output_tokens", max_output_tokens),
@@ -72,15 +78,17 @@ class HTTPProvider(ABC):
         ):
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise ValueError(f"{option} must be a positive whole number, not {size!r}.")
-        self._extra_body = dict(extra_body or {})
         if reserved := sorted(_RESERVED & self._extra_body.keys()):
             raise ValueError(f"extra_body cannot set {reserved[0]!r}, which comes from the session.")
         self._extra_tools = list(self._extra_body.pop("tools", ()))
-        self._base_url = base_url or VENDORS[vendor if vendor in VENDORS else self._home].base_url
+        url = _parsed(base_url or VENDORS[vendor if vendor in VENDORS else self._home].base_url)
+        url = url._replace(path=self._root(url.path.rstrip("/")))
+        self._base_url = url.geturl()
         host = vendor_at(self._base_url)
         self.model = model
         self.vendor = vendor or host or f"{self._home}-compatible"
-        self.name = f"{model} at {_public_part(self._base_url)}/{self._path}"
+        # The URL's credentials and query are left out, since either can hold a key.
+        self.name = f"{model} at {url.netloc.rpartition('@')[2]}{url.path}/{self._path}"
         variable = VENDORS[host].key_variable if host else ""
         key = (os.environ.get(variable, "") if api_key is None else api_key).strip()
         extra = {name.lower(): value.strip() for name, value in (extra_headers or {}).items()}
@@ -114,6 +122,10 @@ class HTTPProvider(ABC):
     def _settings(self, cap: int | None) -> Json:
         """The other fields. One that is None is left out."""
 
+    def _root(self, path: str) -> str:
+        """The path under which the API is, given that of the base URL."""
+        return path
+
     def _base_headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
@@ -139,10 +151,8 @@ class HTTPProvider(ABC):
         return self._limits
 
     async def _discover(self) -> Served:
-        local = (
-            self.vendor in VENDORS and not VENDORS[self.vendor].key_variable
-        )  # It may serve less than the model can.
-        known = None if local else known_window(self.model)
+        local = self.vendor in VENDORS and not VENDORS[self.vendor].key_variable
+        known = None if local else known_window(self.model)  # A local server may serve less than the model can.
         try:
             served = await ask_server(self._endpoint, self.vendor, self.model)
         except ProviderError:
@@ -208,8 +218,7 @@ class HTTPProvider(ABC):
         return reader.finish or "stop"
 
 
-def _public_part(base_url: str) -> str:
-    """The URL without its scheme, and without the credentials or query, either of which can hold a key."""
+def _parsed(base_url: str) -> SplitResult:
     try:
         url = urlsplit(base_url)
         valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and base_url.isprintable()
@@ -217,4 +226,4 @@ def _public_part(base_url: str) -> str:
         valid = False
     if not valid:
         raise ValueError("base_url must be an http:// or https:// URL, such as http://127.0.0.1:8080/v1.")
-    return url.netloc.rpartition("@")[2] + url.path.rstrip("/")
+    return url

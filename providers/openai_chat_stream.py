@@ -15,7 +15,12 @@ from ..runtime.updates import TextDelta, ThinkingDelta
 from .body import Json
 from .reader import ErrorEvent, Reader, decode, to_json
 
-_FINISHES: dict[str, Finish] = {"length": "length", "model_length": "window", "content_filter": "refusal"}
+_FINISHES: dict[str, Finish] = {
+    "length": "length",
+    "model_length": "window",
+    "model_context_window_exceeded": "window",
+    "content_filter": "refusal",
+}
 _FAILURES = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
@@ -35,6 +40,7 @@ def openai_usage(prompt: int | None, output: int | None, *details: TokenDetails 
 class _Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: TokenDetails | None = None
     completion_tokens_details: TokenDetails | None = None
     prompt_cache_hit_tokens: int | None = None  # DeepSeek
@@ -42,7 +48,10 @@ class _Usage(Struct, gc=False):
 
     def read(self) -> Usage:
         prompt = self.prompt_tokens_details or TokenDetails(self.prompt_cache_hit_tokens or self.cached_tokens)
-        return openai_usage(self.prompt_tokens, self.completion_tokens, prompt, self.completion_tokens_details)
+        # Some servers count reasoning in the total alone.
+        rest = self.total_tokens - self.prompt_tokens if self.total_tokens and self.prompt_tokens else 0
+        output = max(self.completion_tokens or 0, rest)
+        return openai_usage(self.prompt_tokens, output, prompt, self.completion_tokens_details)
 
 
 class _Function(Struct, gc=False):

@@ -194,6 +194,28 @@ async def test_the_environments_proxy_is_used_unless_the_host_is_exempt(monkeypa
     assert proxy.targets == [f"{server.url}/chat/completions"]
 
 
+async def test_https_is_tunnelled_through_the_proxy_and_its_password_stays_out_of_errors(monkeypatch):
+    with FakeChat() as proxy, FakeChat() as server:
+        monkeypatch.setenv("https_proxy", proxy.url.removesuffix("/v1").replace("//", f"//me:{KEY}@"))
+        monkeypatch.setenv("no_proxy", "")
+        error = await failure(server.provider(base_url=server.url.replace("http:", "https:"), max_retries=0))
+    assert (proxy.targets, server.sockets) == ([httpx.URL(server.url).netloc.decode()], [])
+    assert "ProxyError: 404" in str(error) and KEY not in str(error)
+
+
+async def test_a_cap_among_the_extra_fields_is_known_to_the_budget(fake_class):
+    with fake_class() as fake:
+        provider = fake.provider(extra_body={"max_tokens": 500}, context_window=9000)
+        assert (await provider.limits()).max_output_tokens == 500
+        await ask(provider, max_output_tokens=100)
+    assert fake.cap(fake.requests[0]) == 100
+
+
+async def test_a_key_that_the_server_echoes_with_escapes_is_redacted_too():
+    with FakeChat([Response(401, r'{"error": "Bad key abcd\/efgh"}')]) as fake:
+        assert str(await failure(fake.provider(api_key="abcd/efgh"))).endswith("Bad key [redacted]")
+
+
 async def test_the_users_own_client_is_used_and_left_open():
     with FakeChat() as fake:
         async with httpx.AsyncClient(headers={"x-team": "a"}, params={"v": "2"}, auth=("me", "pw")) as client:
@@ -238,6 +260,7 @@ async def test_a_key_reaches_no_name_repr_or_error(where, echo):
         ({"base_url": f"http://me:{KEY}/v1"}, "http:// or https://"),
         ({"context_window": 0}, "context_window must be a positive"),
         ({"max_output_tokens": "100"}, "max_output_tokens must be a positive"),
+        ({"idle_timeout": 0}, "idle_timeout must be above 0"),
         ({"extra_body": {"stream": False}}, "cannot set 'stream'"),
     ],
 )

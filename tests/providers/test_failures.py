@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 import json
 from email.utils import formatdate
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +123,14 @@ def test_a_look_alike_is_not_taken_for_an_overflow(status, message, kind):
 def test_a_stated_output_limit_is_read_and_not_taken_for_the_window(message):
     found = classify_error(400, error(message))
     assert (found.max_output_tokens, found.window) == (8192, None)
+
+
+def test_other_vendors_wordings_give_their_kind_and_the_limit_that_they_state():
+    """The file mixes reported wordings with variants and look-alikes that were written for this test."""
+    for line in Path(__file__).with_name("wordings.jsonl").read_text(encoding="utf-8").splitlines():
+        case = json.loads(line)
+        found = classify_error(case["status"], error(case["message"]))
+        assert (found.kind, found.max_output_tokens or found.window) == (case["kind"], case["limit"]), case
 
 
 def test_an_error_wrapped_by_a_gateway_is_read_through():

@@ -46,6 +46,15 @@ async def test_a_name_with_no_vendor_needs_a_server():
         from_name("openai:")
 
 
+@pytest.mark.parametrize("path", ["/anthropic", "/anthropic/", "/anthropic/v1", "/anthropic/v1/"])
+async def test_anthropics_base_url_may_be_written_with_or_without_its_version(path):
+    seen = []
+    with pytest.raises(ProviderError, match="404"):
+        provider = Anthropic("m", base_url=f"http://x.test{path}?a=1", http_client=serving({}, seen))
+        await ask(provider, max_output_tokens=9)
+    assert [request.url for request in seen] == ["http://x.test/anthropic/v1/messages?a=1"]
+
+
 async def test_names_tell_apart_models_servers_and_formats():
     made = [
         (OpenAIChat, "a", None),

@@ -102,6 +102,14 @@ async def test_anthropic_gets_cache_breakpoints_a_default_cap_and_whole_usage():
     assert (fake.headers[0]["authorization"], fake.headers[0]["x-api-key"]) == ("Bearer k", "k")
 
 
+@pytest.mark.parametrize(("cap", "budget"), [(20_000, 10_000), (8000, 4000), (1500, 1024), (1024, None)])
+async def test_a_fixed_budget_for_thinking_is_kept_below_the_cap(cap, budget):
+    with FakeAnthropic() as fake:
+        provider = fake.provider(extra_body={"thinking": {"type": "enabled", "budget_tokens": 10_000}})
+        await ask(provider, max_output_tokens=cap)
+    assert fake.requests[0].get("thinking", {}).get("budget_tokens") == budget
+
+
 async def test_a_server_without_automatic_caching_is_not_asked_for_it_twice():
     def script(body):
         require("cache_control" not in body, "cache_control: Extra inputs are not permitted")

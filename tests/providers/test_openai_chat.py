@@ -112,6 +112,14 @@ async def test_each_way_of_reporting_usage_is_read(cached):
     assert reply.usage == Usage(10, 5, cached_tokens=6, reasoning_tokens=2)
 
 
+async def test_reasoning_that_only_the_total_counts_is_output_and_no_sign_of_a_full_window():
+    usage = {"prompt_tokens": 50, "completion_tokens": 10, "total_tokens": 150}
+    chunk = {"choices": [{"delta": {"content": "Hi"}, "finish_reason": "length"}], "usage": usage}
+    with FakeChat([Stream([sse(chunk), sse("[DONE]")])]) as fake:
+        reply = await ask(fake.provider(), max_output_tokens=100)
+    assert (reply.usage.output_tokens, reply.finish) == (100, "length")
+
+
 async def test_a_refusal_is_text_with_its_own_finish():
     reply, _ = await round_trip(stream({"refusal": "I can't."}))
     assert (reply.text, reply.finish) == ("I can't.", "refusal")

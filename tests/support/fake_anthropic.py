@@ -49,6 +49,8 @@ class FakeAnthropic(FakeServer):
         require(headers.get("anthropic-version"), "anthropic-version: header is required")
         require(body.keys() <= _FIELDS, f"{body.keys() - _FIELDS}: Extra inputs are not permitted")
         require(body.get("max_tokens"), "max_tokens: Field required")
+        if budget := body.get("thinking", {}).get("budget_tokens"):
+            require(1024 <= budget < body["max_tokens"], "`max_tokens` must be greater than `thinking.budget_tokens`.")
         turns = _turns(body["messages"])
         blocks = [block for _, content in turns for block in content]
         marked = [
