@@ -44,7 +44,8 @@ BYTES = (
     rf"(?m:(?:type|code): request too large$)|(?:entity|payload|body).{{0,30}}{_EXCESS}(?!.*\d tokens)|"
     rf"{_EXCESS}.{{0,60}}\d ?(?:bytes|[km]i?b)\b|(?:content|text|output|input)\W+string too long|"
     r"too (?:many|much) (?:\w+ ){0,2}(?:images|media|bytes)|(?:max(?:imum)?|at most)(?: of)? \d+ (?:pdf pages|image)|"
-    r"message size \d+ exceeds|prompt: expected maxlength|(?:messages|input)\W+array too long"
+    r"message size \d+ exceeds|prompt: expected maxlength|(?:messages|input)\W+array too long|"
+    r"messages\W+is too long.{0,60}items|请求过大"
 )
 THINKING = (
     r"signature.{0,40}thinking|thinking.{0,60}(?:block|signature)|thought.?signature|encrypted content|"
@@ -61,13 +62,13 @@ NO_TOOLS = (
 _OVERFLOWS = (
     (_WINDOW, rf"{_EXCESS}|{_BOUND}|\bfull\b|reached|of only|you requested"),
     (rf"context ?(?:exceeded|overflow|reached)|{_EXCESS}.{{0,40}}\bcontext\b(?! dead| cancel)",),
-    (rf"(?:{_INPUT}|request|text)(?: is| was| are| has)? too (?:long|large|big|much)|more tokens than",),
+    (rf"(?:{_INPUT}|request|text|context)(?: is| was| are| has)? too (?:long|large|big|much)|more tokens than",),
     (rf"{_INPUT}|\brequest(?:ed)?\b(?! error)", r"(?<!max )\btokens?\b", rf"{_EXCESS}|{_BOUND}.{{0,40}}\d{{3}}"),
-    (rf"{_INPUT} (?:length|size).{{0,30}}{_EXCESS}",),
+    (rf"{_INPUT} (?:length|size).{{0,30}}{_EXCESS}|reached.{{0,20}}conversation limit",),
     (rf"{_INPUT}.{{0,60}}{_EXCESS}.{{0,60}}length|(?:{_EXCESS}|{_BOUND}).{{0,20}}(?:{_INPUT} length|length of the)",),
     (rf"too many (?:\w+ )?tokens|\btokens?\b.{{0,40}}{_EXCESS}|tokens? limit",),
     (rf"{_CAP} must be at least 1, got (?:-|0)",),  # vLLM's default cap is what the prompt leaves.
-    (r"上下文|输入|prompt|token", r"超[过出长]|过长"),
+    (r"上下文|输入|内容|长度|prompt|token", r"超[过出长]|过长"),
 )
 
 NAMED_WINDOW = (
