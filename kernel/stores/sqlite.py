@@ -16,15 +16,14 @@ import anyio
 from . import sqlite_tables as tables
 from .base import Append, Blob, Head, Row, SessionInfo, StoreError, already_open, not_open
 from .ownership import FileOwnership, MemoryOwnership
-from .sqlite_file import connect, explain
+from .sqlite_file import check_sessions, connect, explain
 from .worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_closing = (
-    threading.Lock()
-)  # The last connection to close folds the WAL into the file. Two at once would both leave it.
+# The last connection to close folds the WAL into the file. Two at once would both leave it.
+_closing = threading.Lock()
 
 
 class _Lane:
@@ -84,6 +83,7 @@ class SQLiteStore:
     def _connect_writer(self, writer: _Lane) -> None:
         if self.path:
             writer.connect(self.path).executescript(tables.WRITER_SETUP)
+            check_sessions(writer.connection(), self.path)
             self._ownership = FileOwnership(Path(f"{self.path}-owners"))
             return
         if self._memory is None:

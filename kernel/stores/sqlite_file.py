@@ -84,6 +84,12 @@ def _is_blank(db: sqlite3.Connection, path: Path | None) -> bool:
     return True
 
 
+def check_sessions(db: sqlite3.Connection, path: Path) -> None:
+    """No hash chain covers the list of sessions, and one that had dropped out of it would quietly start afresh."""
+    if db.execute("PRAGMA integrity_check(sessions)").fetchall() != [("ok",)]:
+        raise StoreError(f"The list of sessions in the store {path} is damaged. Restore it from a backup.")
+
+
 @contextmanager
 def transaction(db: sqlite3.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")

@@ -1,0 +1,205 @@
+"""The process that the soaks kill. It writes down what it was told and what it did, outside the store."""
+
+import hashlib
+import json
+import logging
+import os
+import random
+from collections import deque
+from contextlib import contextmanager
+
+import anyio
+
+from foldline.kernel import Agent, FoldlineError, InvalidCall, NotFound, RuntimeKernel, SessionBusy, tool
+from foldline.kernel.stores import HeadMoved, open_store
+from foldline.kernel.stores.contract import chained
+from foldline.runtime import (
+    AssistantMessage,
+    Event,
+    Limits,
+    Text,
+    TextDelta,
+    ToolCall,
+    ToolResult,
+    TurnStarted,
+    UserMessage,
+    count_tokens,
+)
+from foldline.runtime.summary import HEADINGS
+
+PHASES = ("streaming", "in a tool", "folding", "committing")
+WINDOW = 3000
+
+count_tokens("Workers are forked from a server that has imported this, so that none waits for the tokenizer.")
+
+
+def fingerprint(event):
+    return hashlib.sha256(repr(event).encode()).hexdigest()[:16]
+
+
+def flaw_in(messages):
+    """Why a provider would refuse these messages, or None."""
+    if not isinstance(messages[0], UserMessage) or isinstance(messages[-1], AssistantMessage):
+        return "it does not start with the user, or ends with the model"
+    due = []
+    for message in messages:
+        if isinstance(message, ToolResult):
+            if not due or due.pop(0) != message.call_id:
+                return "a result answers no call"
+        elif due:
+            break
+        elif isinstance(message, AssistantMessage):
+            due = [call.id for call in message.calls]
+    ids = [call.id for message in messages if isinstance(message, AssistantMessage) for call in message.calls]
+    if due or len(ids) > len(set(ids)):
+        return "a call has no result, or no id of its own"
+    return "it does not fit" if sum(count_tokens(message.text) for message in messages) > WINDOW else None
+
+
+class Worker:
+    """It is its own model too. `busy` is shared memory, which counts the tasks in each of `PHASES`."""
+
+    name = "soak"
+
+    def __init__(self, spec, notes, seed, busy, sabotage):
+        self.notes = os.open(notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.random, self.busy, self.sabotage = random.Random(seed), busy, sabotage
+        self.store = open_store(spec)
+        self.write, self.store.append = self.store.append, self.append
+
+    def note(self, *fields):
+        os.write(self.notes, json.dumps(fields).encode() + b"\n")  # The system has it now, so no kill can lose it.
+
+    @contextmanager
+    def phase(self, name):
+        self.busy[PHASES.index(name)] += 1
+        try:
+            yield
+        finally:
+            self.busy[PHASES.index(name)] -= 1
+
+    def misbehaves(self, chance):
+        return self.sabotage and self.random.random() < chance
+
+    async def append(self, session_id, expected, rows, blobs=()):
+        if rows[-1].body.startswith(b'{"type":"turn_ended"') and self.misbehaves(0.2):
+            return
+        with self.phase("committing"):
+            await self.write(session_id, expected, rows, blobs)
+
+    def drop_locks_and_fence(self):
+        fenced = self.write
+
+        async def own(session_id):
+            return True
+
+        async def write(session_id, expected, rows, blobs):
+            try:
+                await fenced(session_id, expected, rows, blobs)
+            except HeadMoved:
+                head = await self.store.head(session_id)
+                await write(session_id, head, chained(head, [row.body for row in rows]), blobs)
+
+        self.store.own, self.write = own, write
+
+    async def limits(self):
+        return Limits(WINDOW)
+
+    async def generate(self, request, emit):
+        messages = request.messages
+        if flaw := flaw_in([m for m in messages if not (isinstance(m, ToolResult) and self.misbehaves(0.1))]):
+            self.note("invalid", flaw)
+        if f"## {HEADINGS[-1]}" in messages[-1].text and messages[-1].seq == 0:
+            with self.phase("folding"):
+                await anyio.sleep(self.random.uniform(0, 0.02))
+            return AssistantMessage((Text("\n".join(f"## {heading}\nWork." for heading in HEADINGS)),))
+        asked = [m.text for m in messages if isinstance(m, UserMessage) and m.kind == "request"]
+        words = ["On", f" {asked[-1] if asked else 'nothing'}.", *[" word" * 20] * self.random.randrange(4)]
+        with self.phase("streaming"):
+            for word in words:
+                emit(TextDelta(word))
+                await anyio.sleep(0.001)
+        names = self.random.choices(self.offered, k=self.random.choice([0, 0, 0, 1, 1, 3]))
+        calls = [ToolCall("reused", name, json.dumps({"ticket": os.urandom(6).hex()})) for name in names]
+        return AssistantMessage((Text("".join(words)), *calls))
+
+    def kernel(self, *offered):
+        def make(name, **options):
+            async def run(ticket: str) -> str:
+                self.note("ran", name, ticket)
+                with self.phase("in a tool"):
+                    await anyio.sleep(self.random.uniform(0, 0.01))
+                return "line " * self.random.choice([5, 50, 2000])
+
+            return tool(run, name=name, description="Does work.", **options)
+
+        self.offered = offered
+        tools = [
+            make("look", safe_to_repeat=True),
+            make("charge", safe_to_repeat=self.sabotage),
+            make("refund", needs_approval=True, safe_to_repeat=self.sabotage),
+        ]
+        return RuntimeKernel(Agent(self, "Work.", tools), store=self.store)
+
+    async def keep_busy(self, sessions, turns):
+        """Give each session `turns` turns. They are resumed, steered, approved, folded and abandoned at random."""
+        async with self.kernel("look", "charge", "charge", "refund") as kernel, anyio.create_task_group() as group:
+            for session in sessions:
+                group.start_soon(self._use, kernel, session, turns)
+
+    async def _use(self, kernel, session, turns):
+        resume = self.random.random() < 0.7
+        for _ in range(turns):
+            try:
+                resume = await self._stream(kernel, session, None if resume else f"request {os.urandom(4).hex()}")
+                if self.random.random() < 0.1:
+                    await kernel.compact_session(session)
+            except FoldlineError as error:
+                if not (resume and isinstance(error, NotFound | InvalidCall) and "no unfinished turn" in str(error)):
+                    self.note("error", repr(error))
+                resume = False
+
+    async def _stream(self, kernel, session, prompt):
+        async with kernel.stream_turn(session, prompt) as stream:
+            async for update in stream:
+                if isinstance(update, Event):
+                    self.note("event", session, update.seq, fingerprint(update))
+                if isinstance(update, TurnStarted) and self.random.random() < 0.1:
+                    await kernel.steer(session, "Be brief.")
+        if prompt and stream.turn.status == "completed":
+            self.note("answered", session, prompt, stream.turn.text)
+        for asked in stream.turn.pending_approvals:
+            await kernel.approve(session, asked.call_id)
+        return stream.turn.status != "completed" and self.random.random() < 0.9
+
+    async def send(self, turns, lanes):
+        """Send each `(session, text, turn_id)`. One that finds its session busy is sent again later."""
+        if self.sabotage:
+            self.drop_locks_and_fence()
+        waiting = deque(turns)
+        async with self.kernel("look", "charge") as kernel, anyio.create_task_group() as group:
+            for _ in range(lanes):
+                group.start_soon(self._send, kernel, waiting)
+
+    async def _send(self, kernel, waiting):
+        while waiting:
+            session, text, turn_id = asked = waiting.popleft()
+            self.note("sent", text)
+            try:
+                turn = await kernel.process_turn(session, text, turn_id=turn_id)
+            except FoldlineError as error:
+                self.note("refused", type(error).__name__)
+                if isinstance(error, SessionBusy):
+                    waiting.append(asked)
+                elif not isinstance(error.__cause__, HeadMoved | InvalidCall):  # A stale owner is fenced out.
+                    self.note("error", repr(error))
+                continue
+            if turn.status == "completed":
+                self.note("answered", session, text, turn.text)
+            if self.misbehaves(0.1):
+                waiting.append((session, text, None))
+
+
+def main(setup, method, *arguments):
+    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It warns of each connection that a restart breaks.
+    anyio.run(getattr(Worker(*setup), method), *arguments, backend=("asyncio", "trio")[setup[2] % 2])

@@ -1,0 +1,89 @@
+"""An agent whose tools leave a trace outside the store, and real processes that run it and die."""
+
+import multiprocessing
+import os
+import signal
+from itertools import count
+
+import anyio
+
+from foldline.kernel import Agent, ExtractiveSummarizer, RuntimeKernel, tool
+from foldline.kernel.stores import open_store
+from foldline.runtime import AssistantMessage, Limits, Text, ToolCall, ToolResult
+
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["foldline.kernel", "anyio._backends._asyncio", "psycopg_pool", "pytest"])
+
+
+class Clerk:
+    """Calls the tools that a request names, then says what they gave. A script would load the tokenizer."""
+
+    name = "clerk"
+
+    async def limits(self):
+        return Limits(100_000)
+
+    async def generate(self, request, emit):
+        last = request.messages[-1]
+        if isinstance(last, ToolResult):
+            return AssistantMessage((Text(last.text),))
+        calls = [ToolCall(word, word) for word in last.text.split() if word in ("look", "charge", "refund")]
+        return AssistantMessage((Text("Very well."), *calls))
+
+
+def clerk(trace, in_tool=lambda: None):
+    def make(name, **options):
+        def run() -> str:
+            with trace.open("a") as file:
+                print(name, file=file)
+            in_tool()
+            return f"{name} is done"
+
+        return tool(run, name=name, **options)
+
+    tools = [make("look", safe_to_repeat=True), make("charge"), make("refund", needs_approval=True)]
+    return Agent(Clerk(), "Serve.", tools, summarizer=ExtractiveSummarizer())
+
+
+def runs(trace):
+    return trace.read_text().split() if trace.exists() else []
+
+
+def start(spec, trace, calls, die_at=0, held=None):
+    """Make the kernel `calls` in a new process, which kills itself at the moment numbered `die_at`.
+
+    There is a moment before and after each commit, and in each tool. With `held`, a tool releases it and hangs.
+    """
+    process = processes.Process(target=anyio.run, args=(_live, spec, trace, calls, die_at, held), daemon=True)
+    process.start()
+    return process
+
+
+def survives(spec, trace, calls, die_at=0):
+    process = start(spec, trace, calls, die_at)
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode == 0
+
+
+async def _live(spec, trace, calls, die_at, held):
+    moments, store = count(1), open_store(spec)
+    commit = store.append
+
+    def moment():
+        if next(moments) == die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def hold():
+        held.release()
+        signal.pause()
+
+    async def append(*arguments):
+        moment()
+        await commit(*arguments)
+        moment()
+
+    store.append = append
+    async with RuntimeKernel(clerk(trace, hold if held else moment), store=store) as kernel:
+        for method, *arguments in calls:
+            await getattr(kernel, method)(*arguments)
