@@ -9,18 +9,22 @@ from pathlib import Path
 
 from .blocks import Fields
 from .claude_code import is_message, read_claude_code
+from .export import is_event, read_export
 from .lists import read_listed, read_swe_agent
 from .pi import read_pi
 from .source import Record, Source, TranscriptError, canonical
 from .transcript import Draft, Format, Transcript
 
-_FORMATS = "Foldline reads OpenAI Chat and Anthropic message lists, and Claude Code, pi and SWE-agent transcripts"
+_FORMATS = "Foldline reads OpenAI Chat, Anthropic, Claude Code, pi and SWE-agent transcripts, and its own exports"
 
 
 def read_transcript(path: str | PathLike[str]) -> Transcript:
     """Read the whole file, or raise `TranscriptError`, naming the line. Only a torn last line is passed over."""
     source = Source(Path(path))
     records = list(_flatten(source.records))
+    torn = f"Torn last line (line {source.torn}), skipped"
+    if records and is_event(records[0].value):
+        return read_export(source, records, [f"{torn}: 1"] if source.torn else [])
     format, read = _detect([record.value for record in records if isinstance(record.value, dict)])
     draft = Draft(format)
     for record in records:
@@ -34,7 +38,7 @@ def read_transcript(path: str | PathLike[str]) -> Transcript:
         raise TranscriptError(source.path, 0, f"it has no messages. {_FORMATS}")
     if format == "openai-chat" and any(record.route[-1:] == ("system",) for record in records):
         draft.format = "anthropic"
-    draft.notes[f"Torn last line (line {source.torn}), skipped"] += bool(source.torn)
+    draft.notes[torn] += bool(source.torn)
     return draft.finish()
 
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...runtime.content import ReplyPart, Text
-from ...runtime.events import AssistantMessage, Message, ToolResult, UserMessage
+from ...runtime.events import AssistantMessage, Event, Message, ToolResult, UserMessage
 
-Format = Literal["openai-chat", "anthropic", "claude-code", "pi", "swe-agent"]
+Format = Literal["openai-chat", "anthropic", "claude-code", "pi", "swe-agent", "foldline"]
 
 
 class Summary(Struct, frozen=True):
@@ -30,6 +30,7 @@ class Transcript(Struct, frozen=True):
     messages: list[Message]
     notes: list[str]
     summaries: list[Summary]
+    log: tuple[Event, ...] = ()  # Only Foldline's own export has one. It is for `RuntimeKernel.import_events`.
 
 
 class Draft:

@@ -1,0 +1,165 @@
+"""`foldline chat`: a prompt, its slash commands, and a gauge that follows the session between turns."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from prompt_toolkit.application import in_terminal
+
+from ..kernel import FoldlineError, RuntimeKernel, Store
+from ..runtime.events import Event, UserMessage
+from ..runtime.ledger import shorten
+from ..runtime.provider import model_name
+from ..runtime.updates import FoldEnded, FoldProgress
+from .conversation import Conversation, fold_notice, session_for, store_for, unfinished
+from .editing import fold
+from .exits import Exit
+from .keyboard import Keyboard, stoppable
+from .opening import agent_from, beside, length_of, open_kernel
+from .reading import print_hits, size_line
+from .terminal import complain, note, out
+from .wording import Fold, counted, fullness, gauge
+
+_COMMANDS = {
+    "/compact": ("[focus]", "fold the session now"),
+    "/pin": ("[rule]", "add a rule that survives every fold, or list the rules"),
+    "/unpin": ("ID", "drop a rule"),
+    "/context": ("", "print what the model sees"),
+    "/search": ("QUERY", "search the whole history"),
+    "/resume": ("", "continue a turn that was stopped or awaits approval"),
+    "/help": ("", "print this"),
+    "/quit": ("", "leave, as Ctrl-D does"),
+}
+_KEYS = "Alt-Enter starts a new line. Ctrl-C stops a turn. Begin a message with // to send one that begins with /."
+_RECALLED_EVENTS = 500  # The requests among these come back with the up arrow.
+
+
+async def chat(args: Namespace) -> Exit:
+    agent, store = agent_from(args), store_for(args)
+    async with open_kernel(agent, store) as kernel:
+        window = (await agent.provider.limits()).context_window
+        session_id = await session_for(args, kernel)
+        length = await length_of(store, session_id)
+        recent = await kernel.read_events(session_id, after=length - _RECALLED_EVENTS)
+        said = [event.text for event in recent if isinstance(event, UserMessage) and event.kind == "request"]
+        model = model_name(agent.provider)
+        note(f"{model}, session {session_id} ({counted(length, 'event') if length else 'new'}). /help lists commands.")
+        if said:
+            note(f"Last asked: {shorten(said[-1], 100)}")
+        room = _Room(kernel, store, session_id, length, Keyboard(_COMMANDS, said), model, window)
+        await room.serve()
+        if await length_of(store, session_id):
+            note(f"The session is kept. Continue it with --session {session_id}.")
+    return Exit.FAILED if room.failed and not sys.stdin.isatty() else Exit.DONE
+
+
+class _Room:
+    def __init__(
+        self,
+        kernel: RuntimeKernel,
+        store: Store,
+        session_id: str,
+        length: int,
+        keyboard: Keyboard,
+        model: str,
+        window: int,
+    ) -> None:
+        self.kernel, self.store, self.session_id, self.keyboard = kernel, store, session_id, keyboard
+        self.talk = Conversation(kernel, session_id, length, keyboard)
+        self.model, self.window, self.tokens, self.folding = model, window, 0, ""
+        self.failed = False
+
+    async def serve(self) -> None:
+        while (line := await self._next_line()) not in (None, "/quit", "/exit"):
+            try:
+                if line:
+                    await self._obey(line)
+            except (FoldlineError, ValueError) as error:
+                self.failed = True
+                complain(error)
+
+    async def _next_line(self) -> str | None:
+        async with beside(self._watch):
+            line = await self.keyboard.message(self._status)
+        for event in await self.kernel.read_events(self.session_id, after=self.talk.seen):
+            await self._notice(event)
+        return line
+
+    def _status(self) -> str:
+        facts = f"{gauge(self.tokens, self.window, 12)} {fullness(self.tokens, self.window)}", self.folding, self.model
+        return " · ".join(filter(None, facts))
+
+    async def _watch(self) -> None:
+        """A fold can start or land while the user types."""
+        self.folding = ""
+        async with self.kernel.follow(self.session_id, after=self.talk.seen, forever=True) as updates:
+            await self._measure()
+            async for update in updates:
+                if isinstance(update, FoldProgress | FoldEnded):
+                    self.folding = f"folding: {update.stage}" if isinstance(update, FoldProgress) else ""
+                elif isinstance(update, Event):
+                    await self._notice(update)
+                if isinstance(update, Fold):
+                    await self._measure()
+
+    async def _notice(self, event: Event) -> None:
+        if isinstance(event, Fold):
+            async with in_terminal():
+                note(*fold_notice(event))
+        self.talk.seen = event.seq
+
+    async def _measure(self) -> None:
+        if sys.stdin.isatty() and await length_of(self.store, self.session_id):
+            seen = await self.kernel.read_context(self.session_id)
+            self.tokens = seen.tokens
+            self.window = min(self.window, seen.context_window or self.window)
+
+    async def _obey(self, line: str) -> None:
+        kernel, session_id = self.kernel, self.session_id
+        command, *rest = line.split(maxsplit=1)
+        if not command.startswith("/") or "/" in command[1:]:  # A path is no command.
+            await self._take_turn(line[1:] if line.startswith("//") else line)
+            return
+        length = await length_of(self.store, session_id)
+        match command, *rest:
+            case ("/help",):
+                for name, (takes, does) in _COMMANDS.items():
+                    out(f"{f'{name} {takes}':18}{does}")
+                out(_KEYS)
+            case "/pin", rule:
+                out(f"Pinned as {await kernel.pin(session_id, rule)}.")
+            case _ if command in _COMMANDS and not length:
+                note("The session is empty so far.")
+            case ("/pin",):
+                pins = (await kernel.read_context(session_id)).pins
+                out("\n".join(f"{pin.seq}: {pin.text}" for pin in pins) or "Nothing is pinned.")
+            case "/unpin", number if number.isdecimal():
+                await kernel.unpin(session_id, int(number))
+                out(f"Unpinned {number}.")
+            case ("/context",):
+                seen = await kernel.read_context(session_id)
+                out(f"{seen}\n")
+                out(size_line(seen), "bold")
+            case "/compact", *focus:
+                with stoppable() as scope:
+                    out(str(await fold(kernel, session_id, length, focus[0] if focus else None)))
+                    self.talk.seen = await length_of(self.store, session_id)
+                if scope.cancelled_caught:
+                    note("Stopped.")
+            case "/search", query:
+                print_hits(await kernel.search_history(session_id, query))
+            case ("/resume",):
+                await self._take_turn(None)
+            case _ if command in _COMMANDS:
+                raise ValueError(f"Write it as: {command} {_COMMANDS[command][0]}".rstrip())
+            case _:
+                raise ValueError(f"There is no command {command}. /help lists them.")
+
+    async def _take_turn(self, prompt: str | None) -> None:
+        if sys.stdout.isatty():
+            out()
+        if not (turn := await self.talk.take_turn(prompt)):
+            note("Stopped. /resume continues the turn.", "yellow")
+        elif turn.status != "completed":
+            note(f"{unfinished(turn)} /resume continues it.", "yellow")

@@ -1,0 +1,74 @@
+"""The commands that change a store: compact, fork and delete."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from msgspec.structs import asdict
+
+from ..kernel import Agent, RuntimeKernel
+from ..runtime.checkpoint import ContextCompactionOutcome
+from ..runtime.provider import model_name
+from ..runtime.updates import FoldProgress
+from .exits import Exit
+from .opening import beside, existing_session, provider_from
+from .terminal import note, out, out_json, progress
+from .wording import counted
+
+
+async def compact(args: Namespace) -> Exit:
+    provider = provider_from(args)
+    async with existing_session(args, Agent(provider) if provider else None, folds=True) as (kernel, length):
+        if not provider:
+            unused = ", which takes no --focus" if args.focus else ""
+            note(f"No --model was given, so this uses the extractive summarizer{unused}.")
+        outcome = await fold(kernel, args.session, length, args.focus)
+        if args.json:
+            out_json({**asdict(outcome), "summarizer": model_name(provider) if provider else "extractive"})
+        else:
+            out(str(outcome))
+        sys.stdout.flush()
+    return Exit.FAILED if outcome.kind == "failed" else Exit.DONE
+
+
+async def fold(kernel: RuntimeKernel, session_id: str, length: int, focus: str | None) -> ContextCompactionOutcome:
+    """Fold a session of `length` events, and show each stage."""
+
+    async def watch() -> None:
+        async with kernel.follow(session_id, after=length, forever=True) as updates:
+            async for update in updates:
+                if isinstance(update, FoldProgress):
+                    move_on(f"Folding: {update.stage}")
+
+    with progress("Folding: measuring") as move_on:
+        async with beside(watch):
+            return await kernel.compact_session(session_id, focus=focus)
+
+
+async def fork(args: Namespace) -> None:
+    async with existing_session(args) as (kernel, _):
+        with progress("Copying"):
+            events = await kernel.fork_session(args.session, args.new_session, args.at)
+    if args.json:
+        out_json({"session_id": args.new_session, "forked_from": args.session, "events": events})
+    else:
+        out(f"Copied {counted(events, 'event')} of {args.session!r} to {args.new_session!r}.")
+
+
+async def delete(args: Namespace) -> Exit:
+    async with existing_session(args) as (kernel, length):
+        what = f"{args.session!r} and its {counted(length, 'event')}"
+        if sys.stdin.isatty() and not args.yes:
+            from .keyboard import Keyboard
+
+            if (await Keyboard().answer(f"Delete {what} for good? [y/N] ") or "").lower() not in ("y", "yes"):
+                note("Nothing was deleted.")
+                return Exit.FAILED
+        with progress("Deleting"):
+            await kernel.delete_session(args.session)
+    if args.json:
+        out_json({"session_id": args.session, "events": length})
+    else:
+        out(f"Deleted {what}.")
+    return Exit.DONE

@@ -1,0 +1,134 @@
+"""From options to the things that they name: a store, a session, a provider, an agent."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
+from pkgutil import resolve_name
+from typing import Any
+
+import anyio
+
+from ..kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
+from ..kernel.errors import contained, describe
+from ..kernel.stores import SQLiteStore, open_store
+from ..kernel.turns import check_id
+from ..providers import from_name
+from ..providers.http_provider import HTTPProvider
+from .terminal import progress
+
+
+def existing_store(spec: str) -> Store:
+    """For commands that add no session, so that a mistyped path is not created."""
+    store = open_store(spec)
+    if isinstance(store, SQLiteStore) and store.path and not store.path.exists():
+        raise NotFound(f"There is no store at {store.path}. Name one with --store.")
+    return store
+
+
+@contextmanager
+def scratch_store(spec: str | None) -> Iterator[Store]:
+    if spec is not None:
+        yield open_store(spec)
+        return
+    with tempfile.TemporaryDirectory(prefix="foldline-") as folder:
+        yield open_store(os.path.join(folder, "sessions.db"))
+
+
+async def length_of(store: Store, session_id: str) -> int:
+    """How many events the session has. This reads none of them, so it works on a damaged log too."""
+    return (await store.head(check_id(session_id, "session id"))).count
+
+
+@asynccontextmanager
+async def open_kernel(agent: Agent | None, store: Store) -> AsyncIterator[RuntimeKernel]:
+    """A kernel that shows why it is slow to close, since it waits for a fold and then for the search index."""
+    with ExitStack() as closing:
+        async with RuntimeKernel(agent, store=store) as kernel:
+            yield kernel
+            closing.enter_context(progress("Finishing the fold and the search index"))
+
+
+@asynccontextmanager
+async def existing_session(
+    args: Namespace, agent: Agent | None = None, *, folds: bool = False
+) -> AsyncIterator[tuple[RuntimeKernel, int]]:
+    """A kernel on the store that holds `args.session`, and that session's length."""
+    store = existing_store(args.store)
+    async with open_kernel(agent, store) if folds else RuntimeKernel(agent, store=store) as kernel:
+        if not (length := await length_of(store, args.session)):
+            raise NotFound(f"There is no session {args.session!r}. `foldline sessions` lists those that there are.")
+        yield kernel, length
+
+
+async def all_sessions(kernel: RuntimeKernel) -> list[SessionInfo]:
+    found: list[SessionInfo] = []
+    while page := await kernel.list_sessions(after=found[-1].session_id if found else "", limit=1000):
+        found += page
+    return found
+
+
+@asynccontextmanager
+async def beside(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Run `work` for as long as the block does. An error of either comes out as itself, in no group."""
+    with contained():
+        async with anyio.create_task_group() as group:
+            group.start_soon(work)
+            yield
+            group.cancel_scope.cancel()
+
+
+def provider_from(args: Namespace, default: str | None = None) -> HTTPProvider | None:
+    if not (name := args.model or default):
+        given = [option for option in ("base_url", "window", "max_output", "api_key_env") if getattr(args, option)]
+        if given:
+            raise ValueError(f"--{given[0].replace('_', '-')} describes a model, so it needs --model.")
+        return None
+    if args.api_key_env and not os.environ.get(args.api_key_env):
+        # The name is not repeated, in case it is the key itself.
+        raise ValueError("--api-key-env takes the name of an environment variable, and that one is not set.")
+    key = os.environ[args.api_key_env] if args.api_key_env else None
+    return from_name(
+        name, base_url=args.base_url, context_window=args.window, max_output_tokens=args.max_output, api_key=key
+    )
+
+
+def required_provider(args: Namespace) -> HTTPProvider:
+    if not (provider := provider_from(args, args.default_model)):
+        raise ValueError(
+            "Name a model with --model or $FOLDLINE_MODEL, such as ollama:qwen3:8b. `foldline demo` needs none."
+        )
+    return provider
+
+
+def agent_from(args: Namespace) -> Agent:
+    if args.agent:
+        agent = _load_agent(args.agent)
+        agent = replace(agent, provider=provider_from(args) or agent.provider)
+    else:
+        agent = Agent(required_provider(args))
+    targets = [spec if spec.startswith(("http://", "https://")) else shlex.split(spec) for spec in args.mcp]
+    servers = [MCPServer(target, needs_approval=not args.trust_mcp) for target in targets]
+    instructions = agent.instructions if args.instructions is None else args.instructions
+    return replace(agent, instructions=instructions, tools=[*agent.tools, *servers])
+
+
+def _load_agent(name: str) -> Agent:
+    module, _, attribute = name.partition(":")
+    if not (module and attribute):
+        raise ValueError(f"--agent takes MODULE:NAME, such as my_app:agent, not {name!r}.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = resolve_name(f"{module.removesuffix('.py').replace('/', '.')}:{attribute}")
+        agent = found() if callable(found) else found
+    except Exception as error:
+        raise ValueError(f"Cannot load the agent {name}: {describe(error)}") from error
+    if not isinstance(agent, Agent):
+        raise ValueError(f"{name} is a {type(agent).__name__}, not an Agent.")
+    return agent

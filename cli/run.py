@@ -1,0 +1,47 @@
+"""`foldline run`: one turn. The reply goes to standard output, and all else to standard error."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from anyio import to_thread
+
+from ..kernel import RuntimeKernel, TurnFailed
+from .conversation import Conversation, fold_notice, session_for, store_for, unfinished
+from .exits import Exit
+from .keyboard import Keyboard
+from .opening import agent_from, length_of, open_kernel
+from .terminal import note, out_json
+from .wording import Fold
+
+
+async def run(args: Namespace) -> Exit:
+    agent, store = agent_from(args), store_for(args)
+    prompt = await to_thread.run_sync(sys.stdin.read, abandon_on_cancel=True) if args.prompt == "-" else args.prompt
+    async with open_kernel(agent, store) as kernel:
+        session_id = await session_for(args, kernel)
+        if args.session is None:
+            note(f"Session {session_id}")
+        keyboard = Keyboard() if sys.stdin.isatty() else None
+        talk = Conversation(kernel, session_id, await length_of(store, session_id), keyboard, silent=args.json)
+        try:
+            turn = await talk.take_turn(prompt)
+        except TurnFailed as failure:
+            if args.json:
+                out_json(failure.turn)
+            raise
+        if not turn:
+            note("Stopped. The session is kept.")
+            return Exit.INTERRUPTED
+        if args.json:
+            out_json(turn)
+        sys.stdout.flush()
+    async with RuntimeKernel(store=store) as kernel:  # A fold may have followed the turn, and closing waited for it.
+        for event in await kernel.read_events(session_id, after=talk.seen):
+            if isinstance(event, Fold):
+                note(*fold_notice(event))
+    if turn.status == "completed":
+        return Exit.DONE
+    note(f"{unfinished(turn)} To go on, type /resume in `foldline chat --session {session_id}`.", "yellow")
+    return Exit.UNFINISHED
