@@ -14,10 +14,10 @@ from .names import LONGEST, names_in
 from .plain import RECALL_TOOLS, arguments_of, is_recalled
 from .terms import parts_of
 
-# What one mention adds to a name's weights, by who made it, and after how many messages each weight has halved.
-_BY_USER, _BY_CALL, _BY_REPLY, _BY_RESULT = 300, 400, 100, 80
-_RECENT, _LASTING = 30, 600
-_LASTING_SHARE = 0.2
+# What one mention adds to a name's two weights, by who made it, and after how many messages each weight has halved.
+# A name that was only seen is wanted soon or never. One that was used comes back much later.
+_BY_USER, _BY_CALL, _BY_REPLY, _BY_RESULT = (300, 120), (250, 115), (100, 25), (165, 30)
+_RECENT, _LASTING = 20, 600
 _SCANNED = 60_000  # Characters read at each end of a text.
 _CROWD = 100_000  # Names weighed at a time.
 
@@ -130,11 +130,11 @@ class _Draft:
         elif verbs & _READS:
             self.read += paths
 
-    def mention(self, names: dict[str, float], weight: float) -> None:
-        recent, lasting = (weight * left for left in _fade(self.age))
+    def mention(self, names: dict[str, float], weights: tuple[int, int]) -> None:
+        recent, lasting = (weight * left for weight, left in zip(weights, _fade(self.age), strict=True))
         for name, share in names.items():
             before = self.weights.get(name, (0, 0))
-            self.weights[name] = (before[0] + recent * share, before[1] + lasting * share * _LASTING_SHARE)
+            self.weights[name] = (before[0] + recent * share, before[1] + lasting * share)
         if len(self.weights) > _CROWD:
             self.weights = {name: self.weights[name] for name in self.best_names(_CROWD // 4)}
 

@@ -10,7 +10,7 @@ from .names import spelled_out
 from .tokens import count_tokens, fitting_length
 
 MAX_CHARACTERS = 12_000
-_ACCOUNT_SHARE = 0.33  # What the account of the work keeps for itself when there are names enough to fill the rest.
+_ACCOUNT_SHARE = 0.22  # What the account of the work keeps for itself when there are names enough to fill the rest.
 _LEAST_ACCOUNT = 55  # Tokens, enough for a request or two.
 _WIDTHS = (2000, 1000, 500, 350, 250, 180, 120, 60, 30)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 
@@ -15,6 +16,7 @@ _COMPOUND = re.compile(rf"(?:[~.]{{0,2}}/|--|[@#]|(?<![^\s\"'`])\.)?{_WORD}(?:(?
 _WORDS = re.compile(_WORD)
 _SEGMENTS = re.compile(r"[^/\\]++")
 _QUANTITY = re.compile(r"\d{1,4}+(?:\.\d++)?[a-z]{0,2}")
+_FILE = re.compile(r"[\w-]++\.[a-z]{1,4}+")
 _HYPHENATED = re.compile(r"[A-Za-z][a-z]*+(?:-[a-z]++)++")
 _ESCAPES = re.compile(r"\\[nrt](?![\w.-]{0,40}\\[^nrt\"\\])|\x1b\[[\d;]{0,20}m")
 _QUOTED = re.compile(
@@ -24,7 +26,7 @@ _PROPER = re.compile(r"(?<=[a-z,:=(<{|] |[ (][\"'(<{])[A-Z][a-z]{2,24}+\b")
 
 
 def _sureness(word: str) -> float:
-    """How surely `word` is a name that could not be put together again from others, from 0 to 1."""
+    """How surely `word` is a name that could not be put together again from others. An identifier has 1."""
     if not 3 <= len(word) <= LONGEST:
         return 0
     if word.isalpha():
@@ -33,7 +35,14 @@ def _sureness(word: str) -> float:
         return 0.1
     if _HYPHENATED.fullmatch(word):
         return 0.3
-    return 0.45 if "." in word and "/" not in word and "@" not in word else 1
+    if "/" in word or "@" in word:
+        return 1.5
+    return 1 if "." not in word else 0.5 if _FILE.fullmatch(word) else 0.25
+
+
+def _thrift(word: str) -> float:
+    """A long name takes the room of several short ones."""
+    return math.sqrt(12 / min(max(len(word), 8), 30))
 
 
 def names_in(text: str) -> dict[str, float]:
@@ -45,7 +54,9 @@ def names_in(text: str) -> dict[str, float]:
     for compound, count in [(compound, count) for compound, count in uses.items() if not compound.isalnum()]:
         for piece in _SEGMENTS.findall(compound) + _WORDS.findall(compound) if len(compound) <= 4 * LONGEST else ():
             uses[piece] += count * (piece != compound) / 2
-    found.update((word, sure * max(count, 1) ** 0.7) for word, count in uses.items() if (sure := _sureness(word)))
+    for word, count in uses.items():
+        if sure := _sureness(word):
+            found[word] = sure * _thrift(word) * max(count, 1) ** 0.85
     return found
 
 
