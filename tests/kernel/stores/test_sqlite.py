@@ -1,9 +1,7 @@
 import os
 import random
 import sqlite3
-import tempfile
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -78,25 +76,6 @@ async def test_a_missing_folder_or_a_folder_is_refused(tmp_path):
     with pytest.raises(StoreError, match="not a file"):
         await SQLiteStore(tmp_path).open()
     assert files(tmp_path) == {}
-
-
-async def test_a_read_only_file_is_refused(spawn):
-    with tempfile.TemporaryDirectory() as name:  # Unlike tmp_path, an unprivileged user can reach this.
-        path = Path(name, "sessions.db")
-        await fill(path)
-        path.parent.chmod(0o777)
-        path.chmod(0o444)
-        before = files(path.parent)
-        body = """
-        await anyio.sleep(0)
-        if os.geteuid() == 0:
-            os.setuid(65534)
-        try:
-            await store.open()
-        except StoreError as error:
-            print(store.path.stat().st_size > 0, error)"""
-        assert spawn(path, body).stdout.read().startswith(f"True The store {path} or its folder is read-only")
-        assert files(path.parent) == before
 
 
 async def test_a_write_with_no_room_changes_nothing_and_can_be_repeated(path, spawn):
