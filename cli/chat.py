@@ -31,7 +31,7 @@ _COMMANDS = {
     "/help": ("", "print this"),
     "/quit": ("", "leave, as Ctrl-D does"),
 }
-_KEYS = "Alt-Enter starts a new line. Ctrl-C stops a turn. Begin a message with // to send one that begins with /."
+_KEYS = "Alt-Enter starts a new line, Ctrl-C stops a turn, and // sends a leading /."
 _RECALLED_EVENTS = 500  # The requests among these come back with the up arrow.
 
 

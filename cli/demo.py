@@ -54,14 +54,15 @@ async def demo(args: Namespace) -> Exit:
             await tour.read()
             await tour.recall()
         async with kernel:
-            await tour.check()
+            sound = await tour.check()
     if args.store:
-        hint = f"foldline report {tour.session_id} --store {shlex.quote(args.store)} -o report.html"
+        where = "URL" if "://" in args.store else shlex.quote(args.store)  # A URL may hold a password.
+        hint = f"foldline report {tour.session_id} --store {where} -o report.html"
     else:
         hint = "foldline demo --store demo.db && foldline report demo --store demo.db -o report.html"
     _say(("\nTo see what each fold replaced:", "dim"), indent=0)
-    out(f"  {hint}" if "://" not in hint else f"  foldline report {tour.session_id} --store URL -o report.html")
-    return Exit.DONE
+    out(f"  {hint}")
+    return Exit.DONE if sound else Exit.FAILED
 
 
 async def _provider(args: Namespace) -> tuple[Provider, str]:
@@ -97,6 +98,7 @@ class _Tour:
     def __init__(self, kernel: RuntimeKernel, session_id: str, window: int) -> None:
         self.kernel, self.session_id, self.window = kernel, session_id, window
         self._seen = 0
+        self._opened: set[str] = set()
 
     async def read(self) -> None:
         paths = list(_SOURCES)[:_FILES]
@@ -105,6 +107,9 @@ class _Tour:
         _say(("pinned  ", "cyan"), _RULE)
         _say((f"{'size of each request':24}tokens", "dim"))
         await self._turn(f"Read these files, and say what each is for: {', '.join(paths)}")
+        for path in paths:  # A small model may stop early.
+            if path not in self._opened:
+                await self._turn(f"Now read {path}, and say what it is for.")
 
     async def recall(self) -> None:
         _say(("\n2. Ask for something that has left the window", "bold"), indent=0)
@@ -122,7 +127,7 @@ class _Tour:
         right = fact[2].replace("_", "") in re.sub("[_,]", "", answer)
         _verdict(right, f"Event {seq}, no longer in view, says: {fact[0]}")
 
-    async def check(self) -> None:
+    async def check(self) -> bool:
         await self._show_folds()
         _say(("\n3. Reopen the store, and check that nothing was lost", "bold"), indent=0)
         events = await self.kernel.read_events(self.session_id)
@@ -140,6 +145,7 @@ class _Tour:
         kept = any(message.text.endswith(_RULE) for message in seen.messages)
         _verdict(kept, "The pinned rule is still in view, word for word.")
         _verdict(True, str(await self.kernel.verify_session(self.session_id)))  # It raises if the log is damaged.
+        return kept and largest <= self.window
 
     async def _turn(self, prompt: str) -> str:
         stream: TurnStream[None]
@@ -160,6 +166,7 @@ class _Tour:
 
     def _step(self, reply: AssistantMessage) -> None:
         tokens = reply.usage.input_tokens
+        self._opened.update(value for call in reply.calls for _, value in arguments_of(call))
         bar = gauge(tokens, self.window, 22)
         calls = [" ".join([call.name, *(value for _, value in arguments_of(call))]) for call in reply.calls]
         _say(

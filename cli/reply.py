@@ -55,13 +55,13 @@ class MarkdownReply:
         self._parsed = 0  # How long the text was when it last proved to be one block.
 
     def wait(self, doing: str) -> None:
-        self._spinner.update(text=Text(safe(doing), "dim"))
+        self._spinner.text = Text(safe(doing), "dim")
         if not self._live:
             self._live = Live(self, console=self._console, transient=True, refresh_per_second=12)
             self._live.start()
 
     def add(self, text: str) -> None:
-        if not self._live:
+        if not self._text:
             self.wait("")
         self._text += text
         if "\n" not in text or len(self._text) < self._parsed * 9 // 8:

@@ -39,10 +39,12 @@ class History(Struct, frozen=True):
 def trace(events: Sequence[Event]) -> History:
     """`events` is a log from its start. A fold replays only its tail, and only requests with no usage are counted."""
     replies = {event.asked_at or event.seq - 1: event for event in events if isinstance(event, AssistantMessage)}
-    history, view = History([], []), View()
+    history, view, shown = History([], []), View(), 0
     for done, event in enumerate(events):
         if reply := replies.get(done):
-            history.steps.append(_step(reply, done, view))
+            tokens = reply.usage.input_tokens or _estimate(view, history.steps, shown)
+            history.steps.append(_step(reply, done, tokens, view))
+            shown = len(view.messages)
         replaced: Sequence[int] = ()
         if isinstance(event, CheckpointRecorded):
             checkpoint, boundary = event.checkpoint, event.checkpoint.coverage.boundary
@@ -57,10 +59,15 @@ def trace(events: Sequence[Event]) -> History:
     return history
 
 
-def _step(reply: AssistantMessage, asked_at: int, view: View) -> Step:
-    agent, reported = view.state.agent, reply.usage.input_tokens
+def _estimate(view: View, steps: list[Step], shown: int) -> int:
+    """Build on the step before, of `shown` messages. An import's usage knows of compactions that its log does not."""
+    if steps and view.reset_at <= steps[-1].asked_at:
+        return steps[-1].tokens + sum(size.tokens() for size in view.sizes[shown:])
+    return view.estimate()
+
+
+def _step(reply: AssistantMessage, asked_at: int, tokens: int, view: View) -> Step:
+    agent, usage = view.state.agent, reply.usage
     window = view.state.learned.context_window or (agent.context_window if agent else 0)
     marks = agent.marks if agent else (0, 0, 0)
-    return Step(
-        reply.seq, asked_at, reported or view.estimate(), reply.usage.cached_tokens, not reported, window, marks
-    )
+    return Step(reply.seq, asked_at, tokens, usage.cached_tokens, not usage.input_tokens, window, marks)

@@ -63,8 +63,8 @@ def _figures(events: Sequence[Event], history: History) -> dict[str, str]:
         "Steps": f"{len(history.steps):,}",
         "Folds": f"{sum(isinstance(shrink.event, CheckpointRecorded) for shrink in history.shrinks):,}",
         "Prunes": f"{sum(isinstance(shrink.event, ResultsPruned) for shrink in history.shrinks):,}",
-        "Largest request": f"{max((step.tokens for step in history.steps), default=0):,}",
-        "Input from cache": f"{cached / sent:.0%}" if sent else "unknown",
+        "Peak tokens": f"{max((step.tokens for step in history.steps), default=0):,}",
+        "From cache": f"{cached / sent:.0%}" if sent else "unknown",
     }
 
 

@@ -28,7 +28,7 @@ function replacedBy(shrink) {
 function excerpt(body, pattern) {
   const from = Math.max((pattern ? body.search(pattern) : 0) - 120, 0);
   const lines = body.slice(from, from + EXCERPT.characters).split("\n");
-  const text = (pattern ? lines : lines.slice(0, EXCERPT.lines)).join("\n");
+  const text = (pattern && pattern.test(body) ? lines : lines.slice(0, EXCERPT.lines)).join("\n");
   return (from ? "… " : "") + text + (from + text.length < body.length ? " …" : "");
 }
 
@@ -111,7 +111,7 @@ function go(target) {
 
 // The chart
 
-const SIGNS = { fold: "m0-5l5 5l-5 5l-5-5z", prune: "m-4.5-4h9l-4.5 8z", failed: "m-4-4l8 8m0-8l-8 8" };
+const SIGNS = { fold: "m0-5l5 5l-5 5l-5-5z", prune: "m0-4a4 4 0 1 1-.01 0z", failed: "m-4-4l8 8m0-8l-8 8" };
 const chart = byId("chart");
 let picked = 0, scale = null, cursor = null;
 
