@@ -101,11 +101,8 @@ class Session:
             if letter.error is None:
                 return letter.answer
             deadline = deadline or anyio.current_time() + BUSY_SECONDS
-            if (
-                not isinstance(letter.error, SessionBusy)
-                or isinstance(command, Submit)
-                or anyio.current_time() > deadline
-            ):
+            contended = isinstance(letter.error, SessionBusy) and not isinstance(command, Submit)
+            if not contended or anyio.current_time() > deadline:
                 raise letter.error
             await anyio.sleep(pause := min(pause * 1.5, 0.02))
 
@@ -117,6 +114,8 @@ class Session:
                     self.holds += 1
                     try:
                         letter.answer = await self._handle(letter.command)
+                    except HeadMoved:  # The store lost its connection, and with it this kernel's ownership.
+                        letter.error = SessionBusy(f"Another kernel has written to session {self.id!r}. Try again.")
                     except Exception as error:
                         letter.error = error
                     if not self.running:
@@ -259,7 +258,7 @@ class Session:
         job = end.job
         if job is not self.job:
             return True
-        if end.status == "completed":
+        if end.status == "completed" and job.started_at:
             heard = max(event.asked_at for event in end.events if isinstance(event, AssistantMessage))
             done = all(steer.seq <= heard for steer in self.view.state.unheard)
             await self._commit(job, [*end.events, TurnEnded("completed")] if done else end.events)

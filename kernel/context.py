@@ -6,13 +6,12 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import anyio
 
 from ..runtime.events import Event, SubagentStarted, UsageRecorded
 from ..runtime.provider import model_name
-from ..runtime.turn import Turn
 from .errors import InvalidCall, NotFound
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class ToolContext(Generic[Deps]):
         child = f"{self.session_id}/{agent.name}-{os.urandom(4).hex()}"
         await self._commit(SubagentStarted(self.call_id, child))
         try:
-            turn: Turn[Any] = await self.kernel.process_turn(child, task, agent=agent, deps=self.deps)
+            turn = await self.kernel.process_turn(child, task, agent=agent, deps=self.deps)
         finally:
             with anyio.CancelScope(shield=True), suppress(NotFound):
                 await self.kernel.stop(child)  # No fold is of use to a session that is over.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..runtime import lessons
 from ..runtime.checkpoint import Trigger
-from ..runtime.content import NO_USAGE
+from ..runtime.content import NO_USAGE, Opaque
 from ..runtime.errors import ProviderError
 from ..runtime.events import AssistantMessage, Event, LimitLearned, ThinkingDropped, UsageRecorded
 from ..runtime.intake import said, tidy_reply
@@ -57,7 +57,7 @@ class Step:
     async def _prepare(self) -> Request:
         session, job = self.session, self.job
         last = session.view.messages[-1] if session.journal.sound else None
-        if last is None or (isinstance(last, AssistantMessage) and last.finish != "pause"):
+        if last is None or (isinstance(last, AssistantMessage) and not _resumes_itself(last)):
             await self._commit(*([said("Continue.", "notice")] if last else []))
         view, budget = session.view, self.budget
         tokens = view.bound()
@@ -181,3 +181,8 @@ class Step:
     def _void_text(self) -> None:
         if self._shown:
             self._emit(TextReset())
+
+
+def _resumes_itself(reply: AssistantMessage) -> bool:
+    """A paused reply is sent back as it is, unless a reset has taken away the provider's state in it."""
+    return reply.finish == "pause" and any(isinstance(part, Opaque) for part in reply.parts)

@@ -14,6 +14,7 @@ from .view import View
 
 FRAME_TOKENS = 64  # The checkpoint's own wording.
 _MAX_CHECKPOINT = 8000
+_TOKEN_BYTES = 7  # What a token of prose weighs on the wire, rounded up.
 
 
 class Cut(Struct, frozen=True, gc=False, kw_only=True):
@@ -78,6 +79,7 @@ def choose_cut(view: View, budget: Budget, tail: int) -> Cut:
 
     # An image can be heavy in bytes and light in tokens, so either kind of gain counts.
     sheds_bytes = budget.load(before, view.weight) > before
+    room = int(room / max(denser, _TOKEN_BYTES * budget.usable / budget.max_bytes))
     most = max(high if sheds_bytes else 0, min(before, estimate) - 1)
     return Cut(
         boundary=boundary,
@@ -86,7 +88,7 @@ def choose_cut(view: View, budget: Budget, tail: int) -> Cut:
         shown_tokens=before - int(sum(size.tokens() for size in view.sizes[shown:]) * min(before / estimate, 1)),
         before=before,
         kept=kept,
-        room=max(min(int(room / denser), (most - kept - FRAME_TOKENS) * 2 // 3), 0),
+        room=max(min(room, (most - kept - FRAME_TOKENS) * 2 // 3), 0),
         limit=min(most, max(int(soft / denser), kept + FRAME_TOKENS + room)),
         gain=most - kept - FRAME_TOKENS,
         soft=int(soft / denser),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+from typing_extensions import TypeVar
 
 from .checkpoint import ContextCompactionOutcome
 from .content import NO_USAGE, ToolCall, Usage
@@ -26,7 +27,7 @@ from .events import (
     UsageRecorded,
 )
 
-Output = TypeVar("Output")
+Output = TypeVar("Output", default=Any)
 
 
 class PendingApproval(Struct, frozen=True):

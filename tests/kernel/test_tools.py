@@ -1,0 +1,192 @@
+import dataclasses
+import functools
+import json
+import sys
+import threading
+from typing import Literal
+
+import anyio
+import msgspec
+import pydantic
+import pytest
+
+from foldline.kernel import Agent, ToolContext, ToolError, TurnFailed, tool
+from foldline.runtime import AssistantMessage, Media, ToolCall, ToolResult
+from support.model import Model, call, kernel_for, logged, read
+
+pytestmark = pytest.mark.anyio
+
+
+async def results_of(calls, *tools, **options):
+    async with kernel_for(Model([calls]), *tools) as kernel:
+        assert (await kernel.process_turn("s", "Go", **options)).status == "completed"
+        return await logged(kernel, ToolResult)
+
+
+def test_a_tool_is_described_by_its_signature_and_docstring():
+    def book(context: ToolContext, city: str, seats: int = 1, cabin: Literal["economy", "first"] = "economy"):
+        """Book a flight.
+
+        Args:
+            city: Where to.
+        """
+
+    spec = tool(book).spec
+    schema = json.loads(spec.schema)
+    assert (spec.name, spec.description, schema["required"]) == ("book", "Book a flight.", ["city"])
+    assert list(schema["properties"]) == ["city", "seats", "cabin"]
+    assert schema["properties"]["city"] == {"type": "string", "description": "Where to."}
+
+
+def test_a_mistake_in_the_tools_shows_when_the_agent_is_made():
+    def odd(lock: threading.Thread): ...
+
+    with pytest.raises(TypeError, match="odd cannot be a tool"):
+        Agent(Model(), tools=[odd])
+    with pytest.raises(ValueError, match="already a tool named 'read'"):
+        Agent(Model(), tools=[read, read])
+
+
+async def test_calls_run_side_by_side_and_their_results_are_shown_in_order():
+    meeting, met = threading.Barrier(2, timeout=10), anyio.Event()
+
+    async def last():
+        await met.wait()
+        return "last"
+
+    def meet(name: str):
+        meeting.wait()
+        anyio.from_thread.run_sync(met.set)
+        return name
+
+    model = Model([[call("last", "1"), call("meet", "2", name="a"), call("meet", "2", name="b")]])
+    async with kernel_for(model, last, meet) as kernel:
+        await kernel.process_turn("s", "Go")
+    assert [message.text for message in model.asked[-1].messages[2:]] == ["last", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("made", "said"),
+    [
+        (call("read", tokens="many"), "$.tokens"),
+        (call("read"), "missing required field `tokens`"),
+        (call("read", tokens=1, other=2), "unknown field `other`"),
+        (ToolCall("c", "read", '{"tokens": '), "invalid"),
+        (ToolCall("c", "read", "[" * 100_000), "invalid"),
+        (call("no such.tool"), "The tools are: read"),
+        (call("read_history", seq="x"), "$.seq"),
+    ],
+)
+async def test_a_bad_call_gets_an_error_that_the_model_can_act_on(made, said):
+    [result] = await results_of(made, read)
+    assert result.is_error and said in result.text
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        (KeyError("city"), "KeyError: 'city'"),
+        (ToolError("No seats."), "No seats."),
+        (ExceptionGroup("many", [OSError("disk")]), "OSError: disk"),
+        (SystemExit(2), "SystemExit"),
+    ],
+)
+async def test_whatever_a_tool_raises_becomes_its_result(error, said):
+    async def fail():
+        raise error
+
+    [result] = await results_of(call("fail"), fail)
+    assert result.is_error and said in result.text
+
+
+async def test_a_sync_tool_that_exits_ends_only_itself():
+    [result] = await results_of(call("leave"), tool(lambda: sys.exit(3), name="leave"))
+    assert result.is_error
+
+
+async def test_a_tool_that_takes_too_long_is_timed_out():
+    @tool(timeout=0.01)
+    async def hang():
+        await anyio.sleep_forever()
+
+    [result] = await results_of(call("hang"), hang)
+    assert result.is_error and "timed out" in result.text
+
+
+@dataclasses.dataclass
+class Plain:
+    x: int
+
+
+class Struct(msgspec.Struct):
+    x: int
+
+
+class Pydantic(pydantic.BaseModel):
+    x: int
+
+
+@pytest.mark.parametrize("kind", [Plain, Struct, Pydantic])
+async def test_arguments_and_results_can_be_typed(kind):
+    async def double(point: kind):
+        return kind(x=point.x * 2)
+
+    results = await results_of([call("double", "1", point={"x": 2}), call("double", "2", point={"x": "?"})], double)
+    assert {result.call_id: result.is_error or result.text for result in results} == {"1": '{"x":4}', "2": True}
+
+
+@pytest.mark.parametrize("kind", [Plain, Struct, Pydantic])
+async def test_a_typed_answer_is_asked_for_again_until_it_is_valid(kind):
+    async with kernel_for(model := Model(["Two.", '{"x": "?"}', '```json\n{"x": 2}\n```'])) as kernel:
+        assert (await kernel.process_turn("s", "How many?", output_type=kind)).output == kind(x=2)
+    assert '"required":["x"]' in model.last and "does not match the schema" in model.last
+
+
+async def test_retries_for_a_typed_answer_are_bounded():
+    async with kernel_for(model := Model(), output_type=Plain) as kernel:
+        with pytest.raises(TurnFailed, match="3 unusable replies"):
+            await kernel.process_turn("s", "How many?")
+    assert len(model.asked) == 3
+
+
+async def test_a_result_can_hold_an_image():
+    [result] = await results_of(call("shoot"), tool(lambda: ["The page:", Media("image/png", b"png")], name="shoot"))
+    assert (result.text, result.parts[1].data) == ("The page:", b"png")
+
+
+async def test_methods_and_partials_are_tools_and_keep_their_secrets():
+    class Shop:
+        stock = 7
+
+        @tool(safe_to_repeat=True)
+        def count(self):
+            return self.stock
+
+    def fetch(path: str, key: str):
+        return f"{path} {len(key)}"
+
+    bound = functools.partial(fetch, key="hunter2")
+    assert "key" not in tool(bound).spec.schema
+    results = await results_of([call("count", "1"), call("fetch", "2", path="/")], Shop().count, bound)
+    assert sorted(result.text for result in results) == ["/ 7", "7"]
+
+
+async def test_a_tool_can_use_its_own_session_but_not_wait_for_itself():
+    async def busy(context: ToolContext[dict]):
+        kernel, session = context.kernel, context.session_id
+        await kernel.pin(session, context.deps["rule"])
+        await kernel.steer(session, "Hurry.")
+        await kernel.compact_session(session)
+        assert (await kernel.read_turn(session, context.turn_id)).status == "running"
+        await kernel.process_turn(session, "Nested")
+
+    [result] = await results_of(call("busy"), busy, deps={"rule": "Be kind."})
+    assert "would wait for the turn" in result.text
+
+
+async def test_a_call_that_was_cut_off_is_never_run():
+    ran = []
+    [result] = await results_of(
+        AssistantMessage((call("erase"),), finish="length"), tool(lambda: ran.append(1), name="erase")
+    )
+    assert "not run" in result.text and not ran
