@@ -1,0 +1,225 @@
+"""The commands that reach a model: run, chat, demo and bench."""
+
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from foldline.runtime import ToolCall
+from support.fake_chat import FakeChat
+from support.fake_server import Cut, Response, Stream, sse
+
+SUMMARY = "\n".join(f"## {name}\nSome." for name in ("Goal", "Progress", "Next Steps", "Critical Context"))
+AGENT = '''
+from pathlib import Path
+from foldline.kernel import Agent, tool
+from foldline.providers import ScriptedProvider
+
+@tool(needs_approval=True)
+def touch(path: str) -> str:
+    """Make a file."""
+    Path(path).touch()
+    return "made"
+
+def make():
+    return Agent(ScriptedProvider(["Its own model."]), "Be brief.", [touch])
+'''
+SERVER = '''
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("sums")
+
+@server.tool()
+def add(a: int, b: int) -> int:
+    """Add."""
+    return a + b
+
+server.run()
+'''
+
+
+def on(fake):
+    return ["--model", "fake", "--base-url", fake.url, "--session", "s"]
+
+
+def touch(path):
+    return ToolCall("c", "touch", f'{{"path": "{path}"}}')
+
+
+@pytest.fixture
+def agent(tmp_path):
+    (tmp_path / "own_agent.py").write_text(AGENT)
+    return ["--agent", "own_agent:make"]
+
+
+def test_run_prints_only_the_reply_and_continues_its_session(foldline):
+    with FakeChat(["First \x1b[2J.", "Second."]) as fake:
+        assert foldline("run", "one", *on(fake), "--instructions", "Rule.").out == "First \\x1b[2J.\n"
+        turn = foldline("run", "-", *on(fake)[:4], "--continue", "--json", typed="two").json
+    assert (turn["session_id"], turn["status"], turn["text"]) == ("s", "completed", "Second.")
+    assert fake.requests[0]["messages"][0]["content"] == "Rule."
+    assert [message["content"] for message in fake.requests[1]["messages"]][::2] == ["one", "two"]
+
+
+def test_run_shows_each_fold_even_one_that_follows_the_turn(foldline):
+    with FakeChat(lambda body: SUMMARY if "## Goal" in body["messages"][-1]["content"] else "word " * 900) as fake:
+        shown = "".join(foldline("run", "go", *on(fake), "--window", 3000).err for _ in range(4))
+    assert shown.count("Folded events") == foldline("verify", "s", "--json").json["checkpoints"] > 0
+
+
+def test_run_marks_the_text_of_a_cut_stream_as_void(foldline):
+    with FakeChat([Cut("Half of a long reply"), "Whole."]) as fake:
+        result = foldline("run", "go", *on(fake))
+    assert result.out.endswith("\nWhole.\n")
+    assert "void" in result.err
+
+
+def test_the_key_is_sent_and_a_refusal_is_a_failed_turn(foldline, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-secret-123456")
+    with FakeChat([Response(401, {"error": {"message": "Bad key sk-secret-123456"}})]) as fake:
+        result = foldline("run", "go", *on(fake), "--api-key-env", "MY_KEY", "--json", code=1)
+    assert fake.headers[0]["authorization"] == "Bearer sk-secret-123456"
+    assert result.json["status"] == "failed"
+    assert "secret" not in result.out + result.err
+
+
+def test_an_agent_brings_its_own_model(foldline, agent):
+    assert foldline("run", "go", *agent).out == "Its own model.\n"
+
+
+def test_an_approval_that_run_cannot_ask_for_waits_for_chat(foldline, agent, tmp_path):
+    with FakeChat([touch("a"), "Made."]) as fake:
+        assert "awaiting_approval (touch)" in foldline("run", "go", *on(fake), *agent, code=6).err
+        assert not (tmp_path / "a").exists()
+        assert foldline("chat", *on(fake), *agent, typed="/resume\ny\n").out == "Made.\n"
+    assert (tmp_path / "a").exists()
+
+
+def test_chat_denies_by_default_passes_on_a_reason_and_remembers_always(foldline, agent, tmp_path):
+    with FakeChat([*map(touch, "abcd"), "Done."]) as fake:
+        foldline("chat", *on(fake), *agent, typed="go\n\nwrong folder\na\n")
+    assert [name for name in "abcd" if (tmp_path / name).exists()] == ["c", "d"]
+    assert "wrong folder" in fake.requests[2]["messages"][-1]["content"]
+
+
+def test_an_mcp_tool_asks_first(foldline, tmp_path):
+    pytest.importorskip("mcp")
+    (tmp_path / "sums.py").write_text(SERVER)
+    arguments = ["--mcp", f"'{sys.executable}' sums.py"]
+    with FakeChat([ToolCall("c", "add", '{"a": 40, "b": 2}')]) as fake:
+        command = [sys.executable, "-m", "foldline.cli", "chat", *on(fake), *arguments]
+        result = subprocess.run(command, input="go\ny\n", capture_output=True, text=True)
+    assert "add needs your approval" in result.stderr
+    assert fake.requests[1]["messages"][-1]["content"] == "42"
+
+
+def test_chat_has_commands_and_outlives_a_mistake(foldline, imported, orders):
+    imported(orders)
+    typed = "/pin No refunds.\n/nonsense\n/compact late parcels\n/context\n/search parcel_3\n/unpin 81\n/pin\n//x\n"
+    with FakeChat([SUMMARY, "Bye."]) as fake:
+        result = foldline("chat", *on(fake), typed=typed, code=1)
+    assert "no command /nonsense" in result.err
+    assert "late parcels" in fake.requests[0]["messages"][-1]["content"]
+    assert re.search(r"(?s)compacted.*<checkpoint>.*No refunds.*#15 tool.*Nothing is pinned.*Bye", result.out)
+    assert fake.requests[1]["messages"][-1]["content"].endswith("/x")
+
+
+@contextmanager
+def terminal(*arguments):
+    """Yields the process, a way to type, and a way to read up to some text."""
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "COLUMNS": "100", "LINES": "30"}
+    command = [sys.executable, "-m", "foldline.cli", *arguments]
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+
+    def read_until(text):
+        seen = b""
+        while text.encode() not in seen:
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 1)
+        return seen.decode()
+
+    try:
+        yield process, lambda text: os.write(ours, text.encode()), read_until
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_on_a_terminal_markdown_is_drawn_and_ctrl_c_keeps_the_session(foldline):
+    prompt = "\x1b[?2004h"  # The line editor turns bracketed paste on as it starts to read.
+    text = "**Bold** <b>tag</b> [red]x[/red] \x1b]0;t\x07 &#x202e; [a](http://b)\n\nSecond\n\nThird"
+    hang = threading.Event()
+    stalled = Stream([sse({"choices": [{"index": 0, "delta": {"content": text}}]}), hang])
+    with FakeChat([stalled, "Again."]) as fake, terminal("chat", *on(fake)) as (process, type_, read_until):
+        read_until(prompt)
+        type_("one\r")
+        drawn = read_until("Third")
+        process.send_signal(signal.SIGINT)
+        read_until("Stopped.")
+        hang.set()
+        read_until(prompt)
+        type_("two\r")
+        read_until("Again.")
+        read_until(prompt)
+        type_("\x04")
+        read_until("The session is kept")
+        assert process.wait() == 0
+    assert "\x1b[1mBold\x1b[0m <b>tag</b> [red]x[/red] \\x1b]0;t\\x07 \\u202e " in drawn
+    assert "\x1b]" not in drawn
+    assert [message["content"] for message in fake.requests[1]["messages"]] == ["one", text, "two"]
+
+
+def test_the_demo_folds_recalls_and_verifies_and_leaves_nothing_behind(foldline, tmp_path):
+    out = foldline("demo").out
+    assert "scripted" in out
+    assert out.count("Folded events") >= 2
+    assert (out.count("✓"), out.count("✗")) == (4, 0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_demos_figures_are_those_of_its_log(foldline):
+    out = foldline("demo", "--store", "foldline.db", "--window", 5000).out
+    log = foldline("show", "demo", "--json").json
+    largest = max(event["usage"]["input_tokens"] for event in log if event["type"] == "assistant_message")
+    audit = foldline("verify", "demo", "--json").json
+    assert f"had {largest:,} of 5,000" in out
+    assert out.count("Folded events") == audit["checkpoints"]
+    assert audit["digest"][:16] in out
+
+
+def test_a_real_model_is_given_the_demos_task_and_is_not_flattered(foldline):
+    def model(body):
+        last = body["messages"][-1]["content"]
+        if "## Goal" in last:
+            return SUMMARY
+        path = re.match(r"Now read (\S+),", last)
+        return ToolCall("c", "read_file", f'{{"path": "{path[1]}"}}') if path else "No idea."
+
+    with FakeChat(model) as fake:
+        out = foldline("demo", *on(fake)[:4]).out
+    assert "Model: fake. Window: 6,000" in out
+    assert "✗ Event" in out
+
+
+def test_bench_splits_each_turn_and_removes_its_session(foldline):
+    def model(body):
+        return "Found." if body["messages"][-1]["role"] == "tool" else ToolCall("c", "lookup", '{"key": "k"}')
+
+    with FakeChat(model) as fake:
+        options = [*on(fake)[:4], "--turns", 2, "--history", 6, "--store", "foldline.db"]
+        turns = foldline("bench", *options, "--json").json["turns"]
+        assert "2 turns, 4 model calls, 2 tool calls" in foldline("bench", *options).out
+    assert len(fake.requests[0]["messages"]) == 8
+    assert len(turns) == 2
+    assert all(turn[part] > 0 for turn in turns for part in ("model", "tools", "store", "runtime", "first_text"))
+    assert foldline("sessions", "--json").json == []
