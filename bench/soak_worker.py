@@ -121,6 +121,9 @@ class Worker:
                 await anyio.sleep(0.001)
         names = self.random.choices(self.offered, k=self.random.choice([0, 0, 0, 1, 1, 3]))
         calls = [ToolCall("reused", name, json.dumps({"ticket": os.urandom(6).hex()})) for name in names]
+        if calls and self.misbehaves(0.05):  # The call runs early, and then its reply is lost.
+            self.note("ran", calls[0].name, json.loads(calls[0].arguments)["ticket"])
+            raise ConnectionError
         return AssistantMessage((Text("".join(words)), *calls))
 
     def kernel(self, *offered):
@@ -191,7 +194,7 @@ class Worker:
                 self.note("refused", type(error).__name__)
                 if isinstance(error, SessionBusy):
                     waiting.append(asked)
-                elif not isinstance(error.__cause__, HeadMoved | InvalidCall):  # A stale owner is fenced out.
+                elif not isinstance(error.__cause__, InvalidCall):  # A stale owner is fenced out.
                     self.note("error", repr(error))
                 continue
             if turn.status == "completed":

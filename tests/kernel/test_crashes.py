@@ -190,3 +190,9 @@ def test_the_soak_notices_a_worker_that_loses_and_repeats_things():
     assert code == 1
     for check in "acknowledged events missing or changed", "logs that do not verify", "invalid requests":
         assert table[f"check: {check}"]
+
+
+def test_four_workers_share_sessions_while_one_is_killed():
+    code, table = soak("worker_soak", "--store=sqlite", "--turns=100", "--sessions=8", "--pause=0")
+    assert code == 0, table
+    assert table["turns acknowledged"] >= 96
