@@ -11,7 +11,11 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if "function" not in args:
+        parser.print_help()
+        return 2
     from .dispatch import dispatch
 
     return dispatch(args)

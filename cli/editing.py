@@ -19,16 +19,15 @@ from .wording import counted
 
 async def compact(args: Namespace) -> Exit:
     provider = provider_from(args)
-    async with existing_session(args, Agent(provider) if provider else None, folds=True) as (kernel, length):
+    async with existing_session(args, Agent(provider) if provider else None) as (kernel, length):
         if not provider:
             unused = ", which takes no --focus" if args.focus else ""
             note(f"No --model was given, so this uses the extractive summarizer{unused}.")
         outcome = await fold(kernel, args.session, length, args.focus)
-        if args.json:
-            out_json({**asdict(outcome), "summarizer": model_name(provider) if provider else "extractive"})
-        else:
-            out(str(outcome))
-        sys.stdout.flush()
+    if args.json:
+        out_json({**asdict(outcome), "summarizer": model_name(provider) if provider else "extractive"})
+    else:
+        out(str(outcome))
     return Exit.FAILED if outcome.kind == "failed" else Exit.DONE
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import anyio
 
 from ..kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
-from ..kernel.errors import contained, describe
+from ..kernel.errors import describe
 from ..kernel.stores import SQLiteStore, open_store
 from ..kernel.turns import check_id
 from ..providers import from_name
@@ -48,20 +48,20 @@ async def length_of(store: Store, session_id: str) -> int:
 
 @asynccontextmanager
 async def open_kernel(agent: Agent | None, store: Store) -> AsyncIterator[RuntimeKernel]:
-    """A kernel that shows why it is slow to close, since it waits for a fold and then for the search index."""
+    """A kernel that shows why it is slow to close, since it waits for a fold in flight."""
     with ExitStack() as closing:
         async with RuntimeKernel(agent, store=store) as kernel:
             yield kernel
-            closing.enter_context(progress("Finishing the fold and the search index"))
+            closing.enter_context(progress("Finishing a fold"))
 
 
 @asynccontextmanager
 async def existing_session(
-    args: Namespace, agent: Agent | None = None, *, folds: bool = False
+    args: Namespace, agent: Agent | None = None, store: Store | None = None
 ) -> AsyncIterator[tuple[RuntimeKernel, int]]:
     """A kernel on the store that holds `args.session`, and that session's length."""
-    store = existing_store(args.store)
-    async with open_kernel(agent, store) if folds else RuntimeKernel(agent, store=store) as kernel:
+    store = store or existing_store(args.store)
+    async with RuntimeKernel(agent, store=store) as kernel:
         if not (length := await length_of(store, args.session)):
             raise NotFound(f"There is no session {args.session!r}. `foldline sessions` lists those that there are.")
         yield kernel, length
@@ -77,11 +77,14 @@ async def all_sessions(kernel: RuntimeKernel) -> list[SessionInfo]:
 @asynccontextmanager
 async def beside(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
     """Run `work` for as long as the block does. An error of either comes out as itself, in no group."""
-    with contained():
+    try:
         async with anyio.create_task_group() as group:
             group.start_soon(work)
             yield
             group.cancel_scope.cancel()
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
 
 
 def provider_from(args: Namespace, default: str | None = None) -> HTTPProvider | None:

@@ -7,12 +7,13 @@ from argparse import Namespace
 from collections.abc import AsyncIterator, Sequence
 from typing import IO
 
+import anyio
 from msgspec.structs import asdict
 
 from ..kernel import Context, CorruptLog, Hit, RuntimeKernel
 from ..kernel.log import PAGE
 from ..runtime.events import Event
-from .opening import all_sessions, existing_session, existing_store
+from .opening import all_sessions, beside, existing_session, existing_store
 from .terminal import note, out, out_json, progress, safe_json
 from .wording import body_of, counted, fullness, kind_of, local_time, title_of
 
@@ -80,9 +81,16 @@ def size_line(seen: Context) -> str:
 
 
 async def search(args: Namespace) -> None:
-    async with existing_session(args) as (kernel, length):
-        with progress(f"Searching {counted(length, 'event')}"):
-            hits = await kernel.search_history(args.session, " ".join(args.query), args.limit)
+    async def watch() -> None:
+        while (indexed := await store.indexed(args.session)) < length:
+            move_on(f"Indexing, which is done once: {indexed:,} of {length:,} events")
+            await anyio.sleep(1)
+
+    store = existing_store(args.store)
+    async with existing_session(args, store=store) as (kernel, length):
+        with progress("Searching") as move_on:
+            async with beside(watch):
+                hits = await kernel.search_history(args.session, " ".join(args.query), args.limit)
     if args.json:
         out_json(hits)
     else:

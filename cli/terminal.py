@@ -86,9 +86,9 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
 
     def move_on(stage: str) -> None:
         nonlocal doing
+        if timer.finished.is_set() and stage != doing:
+            note(f"{stage}...")
         doing = stage
-        if timer.finished.is_set():
-            note(f"{doing}...")
 
     timer = threading.Timer(_SLOW_SECONDS, lambda: note(f"{doing}..."))
     timer.start()

@@ -25,6 +25,9 @@ def read_pi(entry: Fields, draft: Draft, *, starts: dict[str | int, int]) -> Non
         case "compaction":
             kept = optional(entry, "firstKeptEntryId", str) or optional(entry, "firstKeptEntryIndex", int)
             draft.summarize(required(entry, "summary", str), starts.get(kept or ""))
+        case _ if isinstance(entry.get("message"), dict) and "role" in entry["message"]:
+            draft.notes["Messages in entries of an unknown type, kept"] += 1
+            draft.add([_from_message(entry["message"], draft)], at)
         case _:
             draft.notes["Bookkeeping lines, skipped"] += 1
     draft.places[entry_id] = len(draft.messages)

@@ -169,6 +169,11 @@ def test_every_pi_message_is_kept(read):
     assert custom == UserMessage((Text("From an extension"),), "notice", at=1_735_732_800_250)
 
 
+def test_a_pi_message_in_an_entry_of_unknown_type_is_not_taken_for_bookkeeping(read):
+    transcript = read([pi("user", "a"), {**pi("user", "b"), "type": "Message"}])
+    assert [message.text for message in transcript.messages] == ["a", "b"]
+
+
 def test_every_branch_of_a_pi_tree_is_kept_and_marked(read):
     transcript = read(
         {"type": "session", "version": 3, "id": "s"},
