@@ -20,7 +20,8 @@ COMMANDS = (
     "import s transcript.jsonl",
     "report s -o report.html",
     "compact s",
-    "search s order-7",
+    "search s order-7",  # This one builds the index.
+    "search s order-8",
     "verify s",
     "fork s copy",
     "export s -o export.jsonl",

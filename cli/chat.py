@@ -113,7 +113,7 @@ class _Room:
         if sys.stdin.isatty() and await length_of(self.store, self.session_id):
             seen = await self.kernel.read_context(self.session_id)
             self.tokens = seen.tokens
-            self.window = min(self.window, seen.context_window or self.window)
+            self.window = seen.context_window or self.window
 
     async def _obey(self, line: str) -> None:
         kernel, session_id = self.kernel, self.session_id
