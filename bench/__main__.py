@@ -67,6 +67,8 @@ def applies(scenario, target, turn):
     """The slow scenarios are about Foldline alone, and `stall` mostly sleeps."""
     if scenario == "stall":
         return target == "foldline" and turn == 0
+    if scenario == "startup":
+        return not target.startswith(("floor", "foldline:"))
     return scenario != "crowd" or target in ("foldline", "foldline:trio", "foldline:postgres")
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .kernel import RuntimeKernel
 
 MAX_IDLE = 2048
-MAX_IDLE_BYTES = 40_000_000  # Of views. What providers keep encoded beside them comes to about as much again.
+MAX_IDLE_BYTES = 20_000_000  # Of views. With what providers keep encoded beside them, they take three times that.
 _KEEP_IDLE = 4  # However large they are.
 
 

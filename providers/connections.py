@@ -1,39 +1,115 @@
-"""Kept-alive connections to one server, one for each request in flight.
+"""The two ways to send a request: on kept-alive connections of our own, or through the user's httpx client.
 
 A shared `httpx.AsyncClient` scans its whole pool for every request, and collapses with a few hundred in flight. So
-each connection has a bare transport of its own, and the idle ones wait in a list.
+by default each request in flight has a bare connection from httpx's core, and the idle ones wait in a list.
 """
 
 from __future__ import annotations
 
+import codecs
 import functools
 import resource
-import ssl
 import threading
 import urllib.request
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 import anyio.lowlevel
+import httpcore
 import httpx
 
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=60)
-_CLOSED_BY_PEER = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
+from ..runtime.errors import ProviderError
+
+MAX_RESPONSE_BYTES = 256 * 2**20  # 128,000 tokens, each in an event of its own, take about 40 MB.
+_MAX_ERROR_BYTES = 2**20
+
+_BROKEN = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
+SILENCE = (httpx.ReadTimeout, httpcore.ReadTimeout)
+FAILURES = (
+    httpx.RequestError,
+    httpcore.NetworkError,
+    httpcore.TimeoutException,
+    httpcore.ProtocolError,
+    httpcore.ProxyError,
+    OSError,
+)
+
+
+class _Blocks(httpx.AsyncByteStream):
+    """Not a generator, which trio would warn of when a cancelled request left it unfinished."""
+
+    def __init__(self, blocks: Sequence[bytes]) -> None:
+        self._blocks = blocks
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self._left = iter(self._blocks)
+        return self
+
+    async def __anext__(self) -> bytes:
+        for block in self._left:
+            return block
+        raise StopAsyncIteration
+
+
+class Answer(httpx.Response):
+    """A response whose body is read only as text, straight from `chunks`, and only up to a limit."""
+
+    def __init__(self, status: int, headers: Any, chunks: AsyncIterator[bytes]) -> None:
+        super().__init__(status, headers=headers, stream=_Blocks(()))
+        self._chunks = chunks
+
+    async def aiter_text(self, chunk_size: int | None = None) -> AsyncIterator[str]:
+        """JSON and event streams are UTF-8 whatever the header says, and may have a BOM."""
+        decode = codecs.getincrementaldecoder("utf-8-sig")("replace").decode
+        size, limit = 0, MAX_RESPONSE_BYTES if self.is_success else _MAX_ERROR_BYTES
+        async for chunk in self._chunks:
+            if (size := size + len(chunk)) > limit:
+                raise ProviderError(f"The server's response is longer than the limit of {limit >> 20} MiB.")
+            yield decode(chunk)
+
+    async def whole_text(self) -> str:
+        return "".join([text async for text in self.aiter_text()])
+
+
+class UsersClient:
+    def __init__(self, client: httpx.AsyncClient, timeout: httpx.Timeout) -> None:
+        self._client, self._extensions = client, {"timeout": timeout.as_dict()}
+
+    @asynccontextmanager
+    async def send(self, url: httpx.URL, headers: Mapping[str, str], body: Sequence[bytes]) -> AsyncIterator[Answer]:
+        request = httpx.Request(
+            "POST" if body else "GET",
+            url,
+            params=self._client.params.merge(url.params),
+            headers={**self._client.headers, **headers},
+            stream=_Blocks(body),
+            extensions=self._extensions,
+        )
+        # A redirect could carry a key in a header that httpx does not know to drop.
+        response = await self._client.send(request, stream=True, follow_redirects=False)
+        try:
+            yield Answer(response.status_code, response.headers, response.aiter_bytes())
+        finally:
+            await response.aclose()
+
+    async def aclose(self) -> None:
+        """The client is the user's to close."""
 
 
 class _Pool:
     def __init__(self, size: int) -> None:
         self.loop = anyio.lowlevel.current_token()
-        self.idle: list[httpx.AsyncHTTPTransport] = []
+        self.idle: list[httpcore.AsyncConnectionInterface] = []
         self.free = anyio.Semaphore(size, fast_acquire=True)
 
 
 class Connections:
     """At most `size` at once, by default half of the files that the process may open. Further requests wait."""
 
-    def __init__(self, url: httpx.URL, size: int | None) -> None:
-        self._url = url
+    def __init__(self, url: httpx.URL, size: int | None, timeout: httpx.Timeout) -> None:
+        self._url, self._extensions = url, {"timeout": timeout.as_dict()}
         self._size = size or resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._thread = threading.local()
 
@@ -45,46 +121,46 @@ class Connections:
         return pool
 
     @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        # Loading the certificates is slow, and plain HTTP never uses them.
-        return httpx.create_ssl_context() if self._url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-    @functools.cached_property
-    def _proxy(self) -> str | None:
-        proxies = urllib.request.getproxies()
-        proxy = proxies.get(self._url.scheme) or proxies.get("all")
-        if not proxy or any(map(urllib.request.proxy_bypass, (self._url.host, self._url.netloc.decode()))):
-            return None
-        return proxy if "://" in proxy else f"http://{proxy}"
+    def _maker(self) -> httpcore.AsyncConnectionPool:
+        url, proxies, proxy = self._url, urllib.request.getproxies(), None
+        address = proxies.get(url.scheme) or proxies.get("all")
+        if address and not any(map(urllib.request.proxy_bypass, (url.host, url.netloc.decode()))):
+            parsed = httpx.Proxy(address if "://" in address else f"http://{address}")
+            proxy = httpcore.Proxy(str(parsed.url), parsed.raw_auth)
+        tls = httpx.create_ssl_context() if url.scheme == "https" else None  # Loading the certificates is slow.
+        return httpcore.AsyncConnectionPool(tls, proxy, keepalive_expiry=60)
 
     @asynccontextmanager
-    async def send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        pool = self._pool()
+    async def send(self, url: httpx.URL, headers: Mapping[str, str], body: Sequence[bytes]) -> AsyncIterator[Answer]:
+        target = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
+        fields = [(name.encode(), value.encode()) for name, value in headers.items()]
+        method, pool = b"POST" if body else b"GET", self._pool()
+        request = httpcore.Request(method, target, headers=fields, content=_Blocks(body), extensions=self._extensions)
         async with pool.free:
-            reused = bool(pool.idle)
-            transport = (
-                pool.idle.pop()
-                if reused
-                else httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._proxy, limits=_ONE_CONNECTION)
-            )
-            try:
+            while True:
+                reused = bool(pool.idle)
+                connection = pool.idle.pop() if reused else self._maker.create_connection(target.origin)
+                kept = False
                 try:
-                    response = await transport.handle_async_request(request)
-                except _CLOSED_BY_PEER:
-                    if not reused:
+                    if reused and connection.has_expired():
+                        continue
+                    try:
+                        response = await connection.handle_async_request(request)
+                    except _BROKEN:
+                        if reused:  # The server hung up on an idle connection as we took it. That needs no backoff.
+                            await self.aclose()
+                            continue
                         raise
-                    # The server hung up on an idle connection as we took it. That calls for no backoff.
-                    response = await transport.handle_async_request(request)
-                try:
-                    yield response
-                finally:
+                    stream: Any = response.stream
+                    yield Answer(response.status, response.headers, aiter(stream))
                     await response.aclose()
-            except BaseException:
-                # A cancellation can leave the transport's one connection half open, and it would never be free again.
-                with anyio.CancelScope(shield=True):
-                    await transport.aclose()
-                raise
-            pool.idle.append(transport)
+                    if kept := connection.is_idle():
+                        pool.idle.append(connection)
+                    return
+                finally:
+                    if not kept:
+                        with anyio.CancelScope(shield=True):
+                            await connection.aclose()
 
     async def aclose(self) -> None:
         """Close the idle connections. Those in use may be serving another kernel."""

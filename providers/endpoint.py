@@ -6,10 +6,9 @@ import base64
 import itertools
 import random
 import re
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
+from typing import TypeVar
 
 import anyio
 import httpx
@@ -19,42 +18,16 @@ from httpx_sse import EventSource
 from ..runtime.errors import ProviderError
 from ..runtime.provider import Emit
 from ..runtime.updates import TextReset
-from .connections import Connections
+from .connections import FAILURES, SILENCE, Answer, Connections, UsersClient
 from .failures import classify_error
 from .reader import ErrorEvent, Reader
 
 T = TypeVar("T")
 
-MAX_RESPONSE_BYTES = 256 * 2**20  # 128,000 tokens, each in an event of its own, take about 40 MB.
-_MAX_ERROR_BYTES = 2**20
 _CONNECT_SECONDS = 10.0
 _LINGER_SECONDS = 1.0
 _LONGEST_WAIT = 120.0
 _TRANSIENT = ("rate_limit", "capacity", "connection")
-
-
-class _Blocks(httpx.AsyncByteStream):
-    def __init__(self, blocks: Sequence[bytes]) -> None:
-        self._blocks = blocks
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for block in self._blocks:
-            yield block
-
-
-class _Bounded(httpx.AsyncByteStream):
-    def __init__(self, stream: Any, limit: int) -> None:
-        self._stream, self._limit = stream, limit
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in self._stream:
-            if (size := size + len(chunk)) > self._limit:
-                raise ProviderError(f"The server's response is longer than the limit of {self._limit >> 20} MiB.")
-            yield chunk
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
 
 
 class Endpoint:
@@ -71,16 +44,16 @@ class Endpoint:
     ) -> None:
         url = httpx.URL(base_url)
         self._base = url.copy_with(userinfo=b"")
-        self._headers = dict(headers)
+        self._headers = {"host": url.netloc.decode(), **headers}
         if url.userinfo:
             basic = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             self._headers["authorization"] = f"Basic {basic}"
         named = [*self._headers.items(), *url.params.items(), ("key", url.password)]
         values = [value.rpartition(" ")[2] for name, value in named if re.search("auth|key|token|secret|cookie", name)]
         self._secrets = [value for value in values if len(value) >= 8]  # Shorter ones are placeholders such as "none".
-        self._label, self._max_retries, self._client = label, max_retries, http_client
-        self._timeout = httpx.Timeout(idle_timeout, connect=_CONNECT_SECONDS, pool=None)
-        self._connections = Connections(self._base, max_connections)
+        self._label, self._max_retries, self._idle_timeout = label, max_retries, idle_timeout
+        timeout = httpx.Timeout(idle_timeout, connect=_CONNECT_SECONDS, pool=None)
+        self._sender = UsersClient(http_client, timeout) if http_client else Connections(url, max_connections, timeout)
         self._urls: dict[str, httpx.URL] = {}
 
     async def stream(
@@ -89,11 +62,10 @@ class Endpoint:
         """Feed the reply's events to a reader from `start`, a new one for each attempt. Return the one that ended."""
         spoke = False
 
-        async def read(response: httpx.Response) -> Reader:
+        async def read(response: Answer) -> Reader:
             nonlocal spoke
             if "text/event-stream" not in response.headers.get("content-type", ""):
-                raise await self._unexpected(response, "an event stream")
-            response.encoding = "utf-8-sig"  # An event stream is UTF-8 whatever its header says, and may have a BOM.
+                raise self._unexpected(response, await response.whole_text(), "an event stream")
             reader, failure = start(), None
             try:
                 # Reading to the end keeps the connection, but a server that lingers after its last event is left.
@@ -108,7 +80,7 @@ class Endpoint:
                                 emit(reader.deltas.pop(0))
                             if failure or reader.closed:
                                 scope.deadline = anyio.current_time() + _LINGER_SECONDS
-            except httpx.TransportError:
+            except FAILURES:
                 if not (failure or reader.closed):
                     raise
             if failure or not reader.whole:
@@ -121,21 +93,22 @@ class Endpoint:
                 spoke = False
                 emit(TextReset())
 
-        return await self._retry(self._request(path, body, headers), read, retract)
+        return await self._retry(path, body, headers, read, retract)
 
     async def fetch(self, path: str, shape: type[T], body: Sequence[bytes] = ()) -> T:
         """POST `body`, or GET if there is none, and decode the JSON that comes back."""
 
-        async def read(response: httpx.Response) -> T:
+        async def read(response: Answer) -> T:
+            text = await response.whole_text()
             try:
-                return msgspec.json.decode(await response.aread(), type=shape)
+                return msgspec.json.decode(text, type=shape)
             except (ValueError, RecursionError):
-                raise await self._unexpected(response, "the JSON expected") from None
+                raise self._unexpected(response, text, "the JSON expected") from None
 
-        return await self._retry(self._request(path, body, {}), read, lambda: None)
+        return await self._retry(path, body, {}, read, lambda: None)
 
     async def aclose(self) -> None:
-        await self._connections.aclose()
+        await self._sender.aclose()
 
     def _feed(self, reader: Reader, event: str, data: str) -> ProviderError | None:
         try:
@@ -150,28 +123,31 @@ class Endpoint:
         return None
 
     async def _retry(
-        self, request: httpx.Request, read: Callable[[httpx.Response], Awaitable[T]], retract: Callable[[], None]
+        self,
+        path: str,
+        body: Sequence[bytes],
+        headers: Mapping[str, str],
+        read: Callable[[Answer], Awaitable[T]],
+        retract: Callable[[], None],
     ) -> T:
-        attempts = itertools.count(1)
+        fields, attempts = {**self._headers, **headers}, itertools.count(1)
+        if body:
+            fields |= {"content-type": "application/json", "content-length": str(sum(map(len, body)))}
         while True:
             advice = None
             try:
-                async with self._send(request) as response:
-                    limit = MAX_RESPONSE_BYTES if response.is_success else _MAX_ERROR_BYTES
-                    response.stream = _Bounded(response.stream, limit)
+                async with self._sender.send(self._url(path), fields, body) as response:
                     if response.is_success:
                         return await read(response)
                     advice = response.headers.get("x-should-retry")
-                    await response.aread()
-                    error = classify_error(response.status_code, self._redact(response.text), response.headers)
+                    text = self._redact(await response.whole_text())
+                    error = classify_error(response.status_code, text, response.headers)
             except ProviderError as raised:
                 error = raised
-            except httpx.ReadTimeout:
-                silence = (
-                    f"The server sent nothing for {self._timeout.read:g} s. If it is just slow, raise idle_timeout="
-                )
+            except SILENCE:
+                silence = f"The server sent nothing for {self._idle_timeout:g} s. If it is slow, raise idle_timeout="
                 error = ProviderError(silence, "connection")
-            except (httpx.RequestError, ssl.SSLError) as raised:
+            except FAILURES as raised:
                 cause = f"{type(raised).__name__}: {self._redact(str(raised))}".removesuffix(": ")
                 error = ProviderError(f"The connection failed ({cause}). Check the server and its URL.", "connection")
             attempt = next(attempts)
@@ -185,32 +161,14 @@ class Endpoint:
             retract()
             await anyio.sleep(wait)
 
-    def _request(self, path: str, body: Sequence[bytes], headers: Mapping[str, str]) -> httpx.Request:
+    def _url(self, path: str) -> httpx.URL:
         if (url := self._urls.get(path)) is None:
             joined = self._base.copy_with(path=self._base.path.rstrip("/") + "/").join(path)
             url = self._urls[path] = joined.copy_with(query=self._base.query or None)
-        fields = {"host": url.netloc.decode(), **(self._client.headers if self._client else {}), **self._headers}
-        fields.update(headers)
-        if body:
-            fields.update({"content-type": "application/json", "content-length": str(sum(map(len, body)))})
-        extensions = {"timeout": self._timeout.as_dict()}
-        params = self._client.params.merge(url.params) if self._client else None
-        method = "POST" if body else "GET"
-        return httpx.Request(method, url, params=params, headers=fields, stream=_Blocks(body), extensions=extensions)
+        return url
 
-    @asynccontextmanager
-    async def _send(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        if self._client:
-            # A redirect could carry a key in a header that httpx does not know to drop.
-            async with aclosing(await self._client.send(request, stream=True, follow_redirects=False)) as response:
-                yield response
-        else:
-            async with self._connections.send(request) as response:
-                yield response
-
-    async def _unexpected(self, response: httpx.Response, wanted: str) -> ProviderError:
-        await response.aread()
-        text = self._redact(response.text)
+    def _unexpected(self, response: Answer, text: str, wanted: str) -> ProviderError:
+        text = self._redact(text)
         if re.match(r'[\s\[{]+.{0,200}"error"', text, re.DOTALL):
             return classify_error(200, text, response.headers)
         return ProviderError(f"The server's answer is not {wanted}, so check base_url. It begins {text[:200]!r}")

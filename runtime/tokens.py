@@ -32,7 +32,9 @@ def _encoding() -> tiktoken.Encoding:
     packed = resources.files(__package__).joinpath("vocabulary/o200k_base.xz").read_bytes()
     tokens = lzma.decompress(packed).split()[::2]  # Each line is a token and its rank, in order of rank.
     ranks = {binascii.a2b_base64(token): rank for rank, token in enumerate(tokens)}
-    return tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    encoding = tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    ranks.clear()  # The encoder has made its own copy, and this one takes 25 MB.
+    return encoding
 
 
 def count_tokens(text: str) -> int:
