@@ -1,0 +1,75 @@
+import dataclasses
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from starlette.testclient import TestClient
+
+from foldline.kernel import RuntimeKernel
+from foldline.runtime import ToolResult
+from support.fake_chat import FakeChat
+from support.model import Model, call, logged
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+def run(*arguments, cwd=None):
+    environment = {**os.environ, "FOLDLINE_MODEL": "fake"}
+    return subprocess.check_output([sys.executable, *arguments], text=True, cwd=cwd, env=environment)
+
+
+@pytest.mark.anyio
+async def test_the_coding_agent_mends_a_file_once_it_is_allowed_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("sum.py").write_text("print(2 - 3)\n")
+    script = [
+        call("list_folder"),
+        call("read_file", path="../secret"),
+        call("edit_file", path="sum.py", old="-", new="+"),
+        call("run", command=[sys.executable, "sum.py"]),
+    ]
+    agent = dataclasses.replace(runpy.run_path(EXAMPLES / "coding_agent.py")["agent"], provider=Model(script))
+    async with RuntimeKernel(agent, store=":memory:") as kernel:
+        turn = await kernel.process_turn("s", "Mend the sum")
+        assert "-" in Path("sum.py").read_text()
+        while turn.pending_approvals:
+            await kernel.approve("s", turn.pending_approvals[0].call_id)
+            turn = await kernel.resume_turn("s")
+        results = [result.text for result in await logged(kernel, ToolResult)]
+    assert results == ['["sum.py"]', "../secret is outside the project.", "Done.", "Exit code 0\n5\n"]
+
+
+def test_the_support_agent_refunds_only_after_another_process_approves(tmp_path):
+    with FakeChat([call("refund", order_id="A100", dollars=80), "It is on its way."]) as fake:
+        command = EXAMPLES / "support_agent.py", "--base-url", fake.url, "ticket"
+        asked = run(*command, "It is broken", cwd=tmp_path)
+        assert "Refunded" not in asked
+        answered = run(*command, "--approve", asked.split()[-1], cwd=tmp_path)
+    assert answered == "Refunded $80 on A100.\nIt is on its way.\n"
+
+
+def test_the_web_app_streams_many_sessions_and_a_reader_can_rejoin():
+    def visit(number):
+        for _ in range(2):
+            assert client.put(f"/sessions/s{number}/turns/t1", content=f"I am {number}").status_code == 202
+        stream = client.get(f"/sessions/s{number}/events", headers={"last-event-id": "3"}).text
+        updates = [json.loads(data) for data in re.findall("data: (.*)", stream)]
+        return [update["parts"][0]["text"] for update in updates if "parts" in update]
+
+    model = Model(lambda request: f"Hello. {request.messages[-1].text}")
+    app = runpy.run_path(EXAMPLES / "web_app.py")["create_app"](model, ":memory:")
+    with TestClient(app) as client, ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(visit, range(20))) == [[f"Hello. I am {number}"] for number in range(20)]
+        assert client.put("/sessions/s0/turns/t2", content=" ").status_code == 422
+
+
+def test_a_loop_of_ones_own_folds_and_keeps_its_log():
+    output = run(EXAMPLES / "own_loop.py")
+    assert output.count("compacted") >= 2 and "fail_open" not in output and "The log has 80 messages" in output
