@@ -23,7 +23,11 @@ class Audit(Struct, frozen=True):
     digest: str
 
     def __str__(self) -> str:
-        return f"{self.events:,} events and {self.checkpoints:,} checkpoints verified, up to digest {self.digest[:16]}."
+        events, checkpoints = (
+            f"{count:,} {noun}{'s' * (count != 1)}"
+            for count, noun in ((self.events, "event"), (self.checkpoints, "checkpoint"))
+        )
+        return f"{events} and {checkpoints} verified, up to digest {self.digest[:16]}."
 
 
 async def audit(log: Log) -> Audit:
