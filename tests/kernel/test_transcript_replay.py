@@ -6,7 +6,7 @@ import pytest
 
 from foldline.cli.transcripts import read_transcript
 from foldline.kernel import Agent, RuntimeKernel
-from foldline.runtime import CheckpointRecorded, ResultsPruned
+from foldline.runtime import CheckpointRecorded, ResultsPruned, ToolResult
 from support.fake_chat import FakeChat
 from support.fake_server import Response
 from support.model import SUMMARY, logged
@@ -42,7 +42,9 @@ async def replayed(path, window, healthy=True):
 @pytest.mark.parametrize("window", [8000, 32_000, 128_000])
 @pytest.mark.parametrize("name", FILES)
 async def test_no_request_is_refused(corpus, name, window, healthy):
-    assert await replayed(corpus / "transcripts" / name, window, healthy)
+    path = corpus / "transcripts" / name
+    results = {message["content"] for message in await replayed(path, window, healthy) if message["role"] == "tool"}
+    assert results >= {m.text for m in read_transcript(path).messages if isinstance(m, ToolResult) and m.text}
 
 
 async def test_a_replayed_session_exports_whole(corpus):

@@ -1,9 +1,10 @@
 """Plays the user's, the model's and the tools' parts of a transcript through a kernel."""
 
 from collections import deque
+from itertools import islice
 
 from foldline.kernel import Tool, ToolError
-from foldline.runtime import AssistantMessage, ToolSpec, UserMessage
+from foldline.runtime import AssistantMessage, ToolResult, ToolSpec, UserMessage
 from foldline.runtime.intake import mend_history
 
 
@@ -19,7 +20,10 @@ class Replay:
         if not self.left or isinstance(self.left[0], UserMessage):
             return "(interrupted)"
         reply = self.left.popleft()
-        self.results = [self.left.popleft() for _ in reply.calls]
+        results = list(islice((m for m in self.left if isinstance(m, ToolResult)), len(reply.calls)))
+        for result in results:  # The user may have spoken between them.
+            self.left.remove(result)
+        self.results = results
         return AssistantMessage(reply.parts)
 
     async def run(self):
