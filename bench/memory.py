@@ -30,6 +30,7 @@ async def use(spec, sessions, rounds, size, hoard):
     def script(request):
         if not hoard:
             provider.requests.clear()
+        request.memo["body"] = "".join(message.text for message in request.messages).encode()  # As HTTP providers do.
         last = request.messages[-1]
         return "It is done." if isinstance(last, ToolResult) else ToolCall("c", "fetch", f'{{"key":"{last.text}"}}')
 
