@@ -127,6 +127,7 @@ class Session:
                 self._children.cancel_scope.cancel()
         for feed in self.feeds:
             feed.close()
+        self.journal.forget()  # The actor is in a reference cycle, so its view would wait for a full collection.
         self.closed.set()
 
     async def _next_letter(self) -> _Letter | None:
