@@ -85,7 +85,7 @@ class Monitor:
                 self._session.pool.let_go(self._session)
 
     async def _look(self, look: _Look) -> None:
-        session, reply = self._session, Size(["".join(look.job.text)], 0)
+        session, reply = self._session, Size.of(["".join(look.job.text)])
         await count([reply])
         load, marks = await measure(session, look.setup.budget(session.view))
         if load + (reply.tokens() if look.job.text else 0) > marks.soft and not look.job.scope.cancel_called:

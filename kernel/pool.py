@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_IDLE = 2048
 MAX_IDLE_BYTES = 20_000_000  # Of views. With what providers keep encoded beside them, they take three times that.
 _KEEP_IDLE = 4  # However large they are.
+_CROWD, _STARTS, _PAUSE_SECONDS = 128, 8, 0.004
 
 
 class Pool:
@@ -37,6 +38,7 @@ class Pool:
         self._context = contextvars.copy_context()
         self._idle: OrderedDict[str, int] = OrderedDict()
         self._idle_bytes = 0
+        self._turnstile = anyio.Semaphore(_STARTS, fast_acquire=True)
         self._connections = Connections(group)
         # Weakly, because an application may well make an agent for each request.
         self._closable: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -49,6 +51,17 @@ class Pool:
         session.holds += 1
         self._idle_bytes -= self._idle.pop(session_id, 0)
         return session
+
+    async def pace(self) -> None:
+        """In a crowd, let turns start a few at a time, in order.
+
+        The pause stretches when the event loop is saturated, which then finishes the turns that it has begun. To hold
+        thousands half done instead costs a quarter of its time in garbage collection.
+        """
+        if len(self.sessions) - len(self._idle) < _CROWD and self._turnstile.value == _STARTS:
+            return await anyio.lowlevel.checkpoint_if_cancelled()
+        async with self._turnstile:
+            return await anyio.sleep(_PAUSE_SECONDS)
 
     def let_go(self, session: Session) -> None:
         session.holds -= 1

@@ -51,7 +51,7 @@ def opening_messages(prompt: Prompt, options: TurnOptions, output_type: object) 
 async def submit(job: Job) -> None:
     if sum(isinstance(work, Job) and not work.done.is_set() for work in inside.get()) > MAX_DEPTH:
         raise InvalidCall(f"Agents are nested more than {MAX_DEPTH} deep.")
-    await anyio.lowlevel.checkpoint_if_cancelled()
+    await job.session.pool.pace()
     try:
         await job.session.ask(Submit(job))
     except anyio.get_cancelled_exc_class():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from msgspec import Struct
+
 from .content import Media, Opaque, Text, Thinking, ToolCall, ToolSpec
 from .events import AssistantMessage, Event, Message, ToolResult
 from .tokens import count_bytes, count_tokens
@@ -14,17 +16,19 @@ _MESSAGE, _CALL, _RESULT, _TOOL, _PAGE = 8, 24, 12, 16, 1600
 _PDF_PAGE = re.compile(rb"/Type\s{0,4}/Page\b")
 
 
-class Size:
+class Size(Struct, gc=False):
     """Text, which is counted once and only on demand, plus a `guess` in tokens for all that is not text."""
 
-    __slots__ = ("_counted", "_texts", "guess", "text_bytes", "weight")
+    texts: tuple[str, ...]
+    guess: int
+    text_bytes: int
+    weight: int  # Bytes on the wire.
+    _counted: int = -1
 
-    def __init__(self, texts: Sequence[str], guess: int, other_bytes: int = 0) -> None:
-        self._texts = texts
-        self._counted = -1
-        self.guess = guess
-        self.text_bytes = sum(map(count_bytes, texts))
-        self.weight = self.text_bytes + self.text_bytes // 10 + other_bytes + 64  # Bytes on the wire.
+    @classmethod
+    def of(cls, texts: Sequence[str], guess: int = 0, other_bytes: int = 0) -> Size:
+        text_bytes = sum(map(count_bytes, texts))
+        return cls(tuple(texts), guess, text_bytes, text_bytes + text_bytes // 10 + other_bytes + 64)
 
     @property
     def bound(self) -> int:
@@ -37,7 +41,7 @@ class Size:
     def text_tokens(self) -> int:
         """Safe to call from any thread."""
         if self._counted < 0:
-            self._counted = sum(map(count_tokens, self._texts))
+            self._counted = sum(map(count_tokens, self.texts))
         return self._counted
 
     def tokens(self) -> int:
@@ -67,12 +71,12 @@ def size_of(message: Message) -> Size:
                 other_bytes += len(part.data)
     if thinking and isinstance(message, AssistantMessage):
         guess += max(thinking, message.usage.reasoning_tokens)
-    return Size(texts, guess, other_bytes)
+    return Size.of(texts, guess, other_bytes)
 
 
 def size_of_setup(instructions: str, tools: Sequence[ToolSpec]) -> Size:
     texts = [instructions, *(text for tool in tools for text in (tool.name, tool.description, tool.schema))]
-    return Size(texts, _MESSAGE + _TOOL * len(tools))
+    return Size.of(texts, _MESSAGE + _TOOL * len(tools))
 
 
 def calibrate(estimate: int, reported: int, estimate_then: int) -> int:

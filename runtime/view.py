@@ -133,7 +133,7 @@ class View:
         self.setup = size_of_setup(self.instructions, self.tools)
         self._tally(self.setup)
         if self.checkpoint and (native := self.checkpoint.native):
-            self._tally(Size((), native.tokens, len(native.data)))
+            self._tally(Size.of((), native.tokens, len(native.data)))
         for message in messages:
             if isinstance(message, AssistantMessage) and any(isinstance(p, Thinking | Opaque) for p in message.parts):
                 message = replace(

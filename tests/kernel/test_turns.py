@@ -271,3 +271,18 @@ async def test_an_import_closes_unanswered_calls_and_is_all_or_nothing():
         await kernel.import_messages("s", [{"role": "system", "content": "Rules."}, asking])
         await kernel.process_turn("s", "Go on")
     assert model.asked[0].instructions == "Rules." and "outcome unknown" in model.last
+
+
+async def test_a_crowd_of_turns_all_run_at_once():
+    gate = Gate("Done.")
+
+    async def reply(request):
+        if gate.calls == 299:
+            gate.open()
+        return await gate()
+
+    async with kernel_for(Model(reply)) as kernel:
+        async with anyio.create_task_group() as group:
+            for number in range(300):
+                group.start_soon(kernel.process_turn, f"s{number}", "Go")
+        assert len(await kernel.list_sessions(limit=1000)) == gate.calls == 300
