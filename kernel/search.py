@@ -49,7 +49,8 @@ async def catch_up_index(log: Log) -> None:
 
 def _terms_of(events: Sequence[Event]) -> list[tuple[int, Sequence[str]]]:
     messages = (event for event in events if isinstance(event, Message) and not is_recalled(event))
-    return [(message.seq, terms) for message in messages if (terms := index_terms(plain_text(message)))]
+    known: dict[str, list[str]] = {}
+    return [(message.seq, terms) for message in messages if (terms := index_terms(plain_text(message), known))]
 
 
 async def search(log: Log, query: str, limit: int = 5) -> list[Hit]:

@@ -28,7 +28,8 @@ _SLICE = 100_000  # A regular expression holds the interpreter's lock, so no cal
 
 _WORD = rf"(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"  # Indic vowel signs are not `\w`.
 _JOINT = r"[-./\\:@]"
-_RUNS = re.compile(rf"([{UNSPACED}]++)|{_WORD}(?:{_JOINT}{{1,3}}{_WORD})*+")
+_RUNS = re.compile(rf"[{UNSPACED}]++|{_WORD}(?:{_JOINT}{{1,3}}{_WORD})*+")
+_UNSPACED = re.compile(f"[{UNSPACED}]")
 _CHARACTERS = re.compile(f"[{UNSPACED}]{{2}}")
 _JOINTS = re.compile(f"{_JOINT}+")
 _SEAMS = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
@@ -84,24 +85,23 @@ def parts_of(word: str) -> list[str]:
     return [part.removesuffix("s") if len(part) > 3 else part for part in parts]
 
 
-def _keys(text: str) -> tuple[list[str], list[str]]:
-    exact: list[str] = []
+def _runs(text: str) -> Iterable[str]:
+    return dict.fromkeys(_RUNS.findall(_BASE64.sub(r"\1", text)))
+
+
+def _keys(run: str) -> tuple[list[str], list[str]]:
+    """The exact keys and the loose keys of one run of words, or of unspaced characters."""
+    if _UNSPACED.match(run):
+        pairs = [first + second for first, second in pairwise(run)] or [run]
+        return pairs, pairs
+    words = _JOINTS.split(run)
+    wholes = [word[:_LONGEST].casefold() for word in words]
     loose: list[str] = []
-    for run, unspaced in {match[0]: match[1] for match in _RUNS.finditer(_BASE64.sub(r"\1", text))}.items():
-        if unspaced:
-            pairs = [first + second for first, second in pairwise(run)] or [run]
-            exact += pairs
-            loose += pairs
-            continue
-        words = _JOINTS.split(run)
-        wholes = [word[:_LONGEST].casefold() for word in words]
-        exact += wholes
-        exact += map(".".join, pairwise(wholes))
-        for word, whole in zip(words, wholes, strict=True):
-            parts = parts_of(word)
-            is_random = len(parts) > max(3, len(word) / 2.5) or (len(parts) > 1 and _HEX.fullmatch(word))
-            loose += [whole] if is_random else parts
-    return list(dict.fromkeys(exact)), list(dict.fromkeys(loose))
+    for word, whole in zip(words, wholes, strict=True):
+        parts = parts_of(word)
+        is_random = len(parts) > max(3, len(word) / 2.5) or (len(parts) > 1 and _HEX.fullmatch(word))
+        loose += [whole] if is_random else parts
+    return [*wholes, *map(".".join, pairwise(wholes))], loose
 
 
 def terms_for(keys: Iterable[str]) -> list[str]:
@@ -113,15 +113,26 @@ def terms_for(keys: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(terms))
 
 
-def index_terms(text: str) -> list[str]:
+def index_terms(text: str, known: dict[str, list[str]]) -> list[str]:
+    """`known` keeps the terms of each piece between spaces. Share it among texts, as most of their pieces recur."""
     terms: set[str] = set()
-    for piece in _slices(text):
-        piece = _unadorned(" ".join(dict.fromkeys(piece.split())))
-        # In `\name` the `n` may be an escape in JSON or part of a Windows path, so both readings are kept.
-        terms.update(*map(terms_for, _keys(" ".join([piece, *_AFTER_ESCAPE.findall(piece)]))))
+    for chunk in _slices(text):
+        for piece in set(chunk.split()):
+            if piece not in known:
+                known[piece] = _terms_in(piece)
+            terms.update(known[piece])
     return sorted(terms)
+
+
+def _terms_in(piece: str) -> list[str]:
+    piece = _unadorned(piece)
+    # In `\name` the `n` may be an escape in JSON or part of a Windows path, so both readings are kept.
+    runs = _runs(" ".join([piece, *_AFTER_ESCAPE.findall(piece)]))
+    return terms_for([key for run in runs for keys in _keys(run) for key in keys])
 
 
 def query_keys(query: str) -> tuple[list[str], list[str]]:
     """The keys of a text that has `query` as it is written, and those of one that only has its parts."""
-    return _keys(_unadorned(query))
+    keys = [_keys(run) for run in _runs(_unadorned(query))]
+    exact, loose = (list(dict.fromkeys(key for pair in keys for key in pair[side])) for side in (0, 1))
+    return exact, loose

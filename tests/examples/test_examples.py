@@ -73,3 +73,11 @@ def test_the_web_app_streams_many_sessions_and_a_reader_can_rejoin():
 def test_a_loop_of_ones_own_folds_and_keeps_its_log():
     output = run(EXAMPLES / "own_loop.py")
     assert output.count("compacted") >= 2 and "fail_open" not in output and "The log has 80 messages" in output
+
+
+def test_the_program_in_the_readme_runs_and_its_session_goes_on(tmp_path):
+    program = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    with FakeChat([call("weather", city="Oslo"), "Yes.", "Still yes."]) as fake:
+        program = re.sub(r"from_name\(.*?\)", f"from_name('fake', base_url='{fake.url}')", program)
+        assert [run("-c", program, cwd=tmp_path).splitlines()[0] for _ in range(2)] == ["Yes.", "Still yes."]
+    assert "It is raining in Oslo." in str(fake.requests[-1])

@@ -7,7 +7,7 @@ from foldline.runtime.terms import index_terms, parts_of, place_in, query_keys, 
 
 def has_exact_terms(text, query):
     exact, _ = query_keys(query)
-    return bool(exact) and set(terms_for(exact)) <= set(index_terms(text))
+    return bool(exact) and set(terms_for(exact)) <= set(index_terms(text, {}))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_word_is_kept_whole_where_a_long_text_is_sliced():
 
 
 def test_base64_adds_next_to_nothing_to_the_index():
-    assert len(index_terms("".join(f"Zm9v{n}+Ym/" for n in range(5000)))) < 40
+    assert len(index_terms("".join(f"Zm9v{n}+Ym/" for n in range(5000)), {})) < 40
 
 
 def test_a_place_in_the_simplified_text_leads_back_to_the_original():
@@ -45,4 +45,4 @@ def test_a_place_in_the_simplified_text_leads_back_to_the_original():
 @given(st.lists(st.text(max_size=12), min_size=1, max_size=5), st.data())
 def test_any_spaced_piece_of_a_text_has_only_terms_that_the_text_has(pieces, data):
     exact, loose = query_keys(data.draw(st.sampled_from(pieces)))
-    assert set(terms_for(exact + loose)) <= set(index_terms(" ".join(pieces)))
+    assert set(terms_for(exact + loose)) <= set(index_terms(" ".join(pieces), {}))
