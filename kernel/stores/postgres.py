@@ -44,7 +44,7 @@ class PostgresStore:
         try:
             from .postgres_server import Address
         except ImportError as error:
-            raise StoreError("The PostgreSQL store needs psycopg: pip install 'foldline[postgres]'") from error
+            raise StoreError("The PostgreSQL store needs psycopg, so install foldline[postgres].") from error
         self._address = Address(url)
         self._state: _Open | None = None
 

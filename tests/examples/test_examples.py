@@ -14,7 +14,7 @@ from starlette.testclient import TestClient
 from foldline.kernel import RuntimeKernel
 from foldline.runtime import ToolResult
 from support.fake_chat import FakeChat
-from support.model import Model, call, logged
+from support.model import SUMMARY, Model, call, logged
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -77,7 +77,7 @@ def test_a_loop_of_ones_own_folds_and_keeps_its_log():
 
 def test_the_program_in_the_readme_runs_and_its_session_goes_on(tmp_path):
     program = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
-    with FakeChat([call("weather", city="Oslo"), "Yes.", "Still yes."]) as fake:
+    with FakeChat([call("weather", city="Oslo"), "Yes.", SUMMARY, "Still yes.", SUMMARY]) as fake:
         program = re.sub(r"from_name\(.*?\)", f"from_name('fake', base_url='{fake.url}')", program)
         assert [run("-c", program, cwd=tmp_path).splitlines()[0] for _ in range(2)] == ["Yes.", "Still yes."]
     assert "It is raining in Oslo." in str(fake.requests[-1])
