@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import anyio
 
-from ..kernel import Agent, RuntimeKernel, Store, TurnStream
+from ..kernel import Agent, RuntimeKernel, Store
 from ..runtime.provider import Provider, model_name
 from ..runtime.updates import TextDelta
 from .opening import required_provider, scratch_store
@@ -118,7 +118,6 @@ async def _time_turn(kernel: RuntimeKernel, session_id: str, number: int, watch:
     first_text, watch.tool_calls = None, 0
     watch.lap()
     began = perf_counter()
-    stream: TurnStream[Any]
     async with kernel.stream_turn(session_id, f"Look up the key order-{number}.") as stream:
         async for update in stream:
             if first_text is None and isinstance(update, TextDelta):

@@ -8,9 +8,9 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from ..kernel import NotFound, PendingApproval, RuntimeKernel, Store, Turn, TurnStream
+from ..kernel import NotFound, PendingApproval, RuntimeKernel, Store, Turn
+from ..kernel.ids import check_id
 from ..kernel.stores import open_store
-from ..kernel.turns import check_id
 from ..runtime.events import AssistantMessage, CompactionFailed, Event, ToolResult
 from ..runtime.ledger import shorten
 from ..runtime.updates import FoldEnded, FoldProgress, TextDelta, TextReset, ThinkingDelta, Update
@@ -63,7 +63,6 @@ class Conversation:
 
     async def _stream(self, prompt: str | None) -> Turn[Any]:
         self._running.clear()
-        stream: TurnStream[Any]
         try:
             self._wait()
             async with self.kernel.stream_turn(self.session_id, prompt) as stream:

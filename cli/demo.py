@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.text import Text
 
 from .. import runtime
-from ..kernel import Agent, RuntimeKernel, Store, ToolError, TurnStream
+from ..kernel import Agent, RuntimeKernel, Store, ToolError
 from ..providers import ScriptedProvider
 from ..runtime.events import AssistantMessage, CheckpointRecorded, Message, ResultsPruned, ToolResult
 from ..runtime.ledger import shorten
@@ -148,7 +148,6 @@ class _Tour:
         return kept and largest <= self.window
 
     async def _turn(self, prompt: str) -> str:
-        stream: TurnStream[None]
         async with self.kernel.stream_turn(self.session_id, prompt) as stream:
             async for update in stream:
                 if isinstance(update, AssistantMessage):

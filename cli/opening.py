@@ -17,8 +17,8 @@ import anyio
 
 from ..kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
 from ..kernel.errors import describe
+from ..kernel.ids import check_id
 from ..kernel.stores import SQLiteStore, open_store
-from ..kernel.turns import check_id
 from ..providers import from_name
 from ..providers.http_provider import HTTPProvider
 from .terminal import progress

@@ -32,7 +32,7 @@ from . import tracing
 from .admission import opening
 from .breaker import Breaker
 from .compactor import run_fold
-from .errors import ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy
+from .errors import ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy, closed
 from .feed import Feed
 from .journal import Journal
 from .log import Log
@@ -95,8 +95,8 @@ class Session:
                 self._post.send_nowait(letter)
             except anyio.WouldBlock:
                 await self._post.send(letter)
-            except anyio.ClosedResourceError:
-                raise InvalidCall("The kernel is closed.") from None
+            except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+                raise closed() from None
             await letter.answered.wait()
             if letter.error is None:
                 return letter.answer
@@ -108,27 +108,57 @@ class Session:
 
     async def serve(self) -> None:
         """Runs until `close`. It is shielded, so that a cancelled application still gets its last writes made."""
-        with anyio.CancelScope(shield=True), self._mailbox:
-            async with anyio.create_task_group() as self._children:
-                while letter := await self._next_letter():
-                    self.holds += 1
+        try:
+            with anyio.CancelScope(shield=True):
+                async with anyio.create_task_group() as self._children:
                     try:
-                        letter.answer = await self._handle(letter.command)
-                    except HeadMoved:  # The store lost its connection, and with it this kernel's ownership.
-                        letter.error = SessionBusy(f"Another kernel has written to session {self.id!r}. Try again.")
-                    except Exception as error:
-                        letter.error = error
-                    if not self.running:
-                        await self.journal.release()
-                    letter.answered.set()
-                    del letter
-                    self.pool.let_go(self)
-                self.monitor.close()
-                self._children.cancel_scope.cancel()
+                        while letter := await self._next_letter():
+                            await self._answer(letter)
+                            del letter
+                    finally:
+                        self._dismiss()
+        finally:  # No shield stops asyncio's own cancellation, and then children may not even have started.
+            if self.job and not self.job.done.is_set():
+                self.finish(self.job)
+            if self.fold:
+                self.finish_fold(self.fold)
+            self.pool.drop(self)
+            self.journal.forget()  # The actor is in a reference cycle, so its view would wait for a full collection.
+            self.closed.set()
+
+    async def _answer(self, letter: _Letter) -> None:
+        self.holds += 1
+        try:
+            try:
+                letter.answer = await self._handle(letter.command)
+            finally:
+                if not self.running:
+                    await self.journal.release()
+        except HeadMoved:  # The store lost its connection, and with it this kernel's ownership.
+            letter.error = SessionBusy(f"Another kernel has written to session {self.id!r}. Try again.")
+        except Exception as error:
+            letter.error = error
+        except BaseException:
+            letter.error = closed()
+            raise
+        finally:
+            letter.answered.set()
+            self.pool.let_go(self)
+
+    def _dismiss(self) -> None:
+        """Leave nobody waiting for this actor."""
+        self.close()
+        with self._mailbox, suppress(anyio.EndOfStream):
+            while True:
+                letter = self._mailbox.receive_nowait()
+                letter.error = closed()
+                letter.answered.set()
+        for job in list(self.queue):
+            self.cancel(job)
         for feed in self.feeds:
             feed.close()
-        self.journal.forget()  # The actor is in a reference cycle, so its view would wait for a full collection.
-        self.closed.set()
+        self.monitor.close()
+        self._children.cancel_scope.cancel()
 
     async def _next_letter(self) -> _Letter | None:
         try:
@@ -170,6 +200,13 @@ class Session:
             feed.wake()
         self.pool.let_go(self)
 
+    def finish_fold(self, fold: Fold) -> None:
+        if self.fold is fold:
+            self.fold = None
+        fold.done.set()
+        for feed in self.feeds:
+            feed.wake()
+
     async def _handle(self, command: Command) -> object:
         match command:
             case Commit(job, events):
@@ -201,7 +238,7 @@ class Session:
         if len(self.queue) >= MAX_QUEUED_TURNS:
             raise SessionBusy(f"Session {self.id!r} already has {MAX_QUEUED_TURNS:,} turns waiting.")
         if self.pool.closing:
-            raise InvalidCall("The kernel is closing.")
+            raise closed()
         self.holds += 1
         self.queue.append(job)
         self._start_next()
@@ -222,7 +259,7 @@ class Session:
                 pass
         await journal.catch_up()
         state = self.view.state
-        if not job.messages and state.status in (None, "completed"):
+        if not job.messages and (state.status in (None, "completed") or not self.view.messages):
             problem = NotFound if not journal.head.count else InvalidCall
             raise problem(f"Session {self.id!r} has no unfinished turn to resume.")
         if job.may_repeat or not job.messages:
@@ -250,8 +287,7 @@ class Session:
         """False if the turn is over, as when the store lost its connection and another process took the session."""
         if job is not self.running:
             return False
-        if not self.journal.sound:
-            await self.journal.catch_up()
+        await self._refresh()
         state = self.view.state
         return state.status == "running" and state.started is not None and state.started.seq == job.started_at
 
@@ -278,19 +314,22 @@ class Session:
             self._start_next()
         return True
 
+    async def _refresh(self) -> None:
+        """Make the view current. While a turn runs, nobody else can have changed the log."""
+        if not (self.running and self.journal.sound):
+            await self.journal.catch_up()
+
     async def _take_over(self) -> None:
         """Own the session, with its view current and no turn left open by a process that died."""
         await self.journal.own()
-        if not (self.running and self.journal.sound):
-            await self.journal.catch_up()
+        await self._refresh()
         if not self.running and self.view.state.status == "running":
             await self._append(recover(self.view.state, self.pool.is_repeatable), "")
 
     async def _compact(self, fold: Fold) -> Fold:
         if self.fold and (fold.trigger != "manual" or self.fold.trigger == "manual"):
             return self.fold
-        if not (self.running and self.journal.sound):
-            await self.journal.catch_up()
+        await self._refresh()
         if self.fold:
             self.fold.scope.cancel()
         self.fold = fold

@@ -50,10 +50,10 @@ async def check_fit(
     turn: Turn[Any],
     view: View,
     budget: Budget,
-    limit: int,
     setup: tuple[str, tuple[ToolSpec, ...]],
-    beside: Iterable[UserMessage],
     new: Sequence[UserMessage],
+    beside: Iterable[UserMessage],
+    limit: int,
 ) -> None:
     """Raise unless `new` would fit in `limit` once all that can be folded has been."""
     instructions, tools = setup
@@ -61,7 +61,7 @@ async def check_fit(
     groups = {
         "the instructions": [size_of_setup(instructions or (view.state.system.text if view.state.system else ""), ())],
         "the tools": [size_of_setup("", tools)] if tools else [],
-        "the pins and the turn so far": [size_of(show_user(message)) for message in beside],
+        "pins, steering and the running request": [size_of(show_user(message)) for message in beside],
         "the new message": [size_of(show_user(message)) for message in new],
     }
     sizes = [size for group in groups.values() for size in group]
@@ -98,10 +98,8 @@ async def opening(view: View, begin: Begin) -> list[Event]:
     new = [size_of(message) for message in job.messages]
     fits_as_it_is = view.bound() + sum([size.bound for size in new]) <= budget.usable
     if configured or not fits_as_it_is or sum([size.weight for size in new]) > budget.max_bytes // 2:
-        beside = [*state.pins.values(), *state.unheard]
-        await check_fit(
-            job.turn, view, budget, budget.ceiling, (wanted.instructions, wanted.tools), beside, job.messages
-        )
+        fixed = wanted.instructions, wanted.tools
+        await check_fit(job.turn, view, budget, fixed, job.messages, state.lasting(), budget.ceiling)
     return [*supersede(state), TurnStarted(), *configured, *job.messages]
 
 

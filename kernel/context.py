@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import anyio
 from ..runtime.events import Event, SubagentStarted, UsageRecorded
 from ..runtime.provider import model_name
 from .errors import InvalidCall, NotFound
+from .ids import child_id
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -37,7 +37,7 @@ class ToolContext(Generic[Deps]):
 
         Its usage counts towards this turn, even if it fails. Cancellation stops it.
         """
-        child = f"{self.session_id}/{agent.name}-{os.urandom(4).hex()}"
+        child = child_id(self.session_id, agent.name)
         await self._commit(SubagentStarted(self.call_id, child))
         try:
             turn = await self.kernel.process_turn(child, task, agent=agent, deps=self.deps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -23,9 +24,10 @@ async def standing_message(session_id: str, message: UserMessage, setup: Setup |
         raise NotFound(f"There is no session {session_id!r}.")
     if setup:
         agent, budget = configuration(setup), setup.budget(view)
-        limit = budget.ceiling if steering else min(budget.ceiling, setup.limits.context_window * 3 // 4)
-        beside = state.standing().values() if steering or state.status == "running" else state.pins.values()
-        await check_fit(Turn(session_id, ""), view, budget, limit, (agent.instructions, agent.tools), beside, [message])
+        fit = partial(check_fit, Turn(session_id, ""), view, budget, (agent.instructions, agent.tools), [message])
+        await fit(state.lasting(), min(budget.ceiling, budget.window * 3 // 4))
+        if state.status == "running":
+            await fit(state.standing().values(), budget.ceiling)
     return [replace(message, turn_id=state.turn_id) if steering and state.status != "completed" else message]
 
 

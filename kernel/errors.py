@@ -36,6 +36,10 @@ class InvalidCall(FoldlineError, ValueError):
     """The session is in no state for this call. Nothing was changed."""
 
 
+def closed() -> InvalidCall:
+    return InvalidCall("The kernel is closing.")
+
+
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, FoldlineError) else f"{type(error).__name__}: {error}".removesuffix(": ")
 
@@ -52,6 +56,8 @@ def contained() -> Iterator[None]:
             first = first.exceptions[0]
         if isinstance(first, Exception):
             raise first from first.__cause__
-        if isinstance(first, SystemExit) or (isinstance(first, anyio.get_cancelled_exc_class()) and not cancelled):
-            raise RuntimeError(f"it raised {describe(first)}") from error
-        raise
+        if isinstance(first, KeyboardInterrupt | GeneratorExit):
+            raise
+        if cancelled and isinstance(first, anyio.get_cancelled_exc_class()):
+            raise
+        raise RuntimeError(f"it raised {describe(first)}") from error

@@ -11,6 +11,7 @@ from ..runtime.updates import Delta, TextDelta, Update
 from .actor import Session
 from .feed import Feed
 from .log import Log
+from .work import Fold, Job, refuse_self_wait
 
 _POLL_SECONDS = 0.2  # Another process's events are seen this late at most. Its deltas are not seen at all.
 
@@ -47,9 +48,12 @@ async def follow(session: Session, after: int, forever: bool) -> AsyncGenerator[
                         settled = event.seq if isinstance(event, AssistantMessage | TurnEnded) else settled
                         yield await log.with_media(event)
                 after = last
-            elif session.running:
-                await feed.wait()
             else:
+                if not forever:
+                    refuse_self_wait(session, "follow", Job, Fold)
+                if session.running:
+                    await feed.wait()
+                    continue
                 busy = forever or session.job or session.fold or await is_owned(log)
                 last = (await log.head()).count
                 if after >= last and not (busy or session.job):

@@ -30,13 +30,14 @@ from .cost import cost_of
 from .errors import InvalidCall, NotFound
 from .feed import Feed
 from .follow import follow, is_owned
+from .ids import check_id, new_id
 from .log import Log
 from .pool import Pool
 from .schema import codec_for
 from .search import Hit, search
 from .stores import SessionInfo, Store, open_store
-from .turns import ResumeOptions, TurnOptions, TurnStream, check_id
-from .work import Append, Compact, Delete, Fold, Job, inside, new_id, refuse_self_wait
+from .turns import ResumeOptions, TurnOptions, TurnStream
+from .work import Append, Compact, Delete, Fold, Job, inside, refuse_self_wait
 
 
 class RuntimeKernel:

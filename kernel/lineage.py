@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..runtime.errors import CorruptLog
 from ..runtime.events import SubagentStarted
 from .errors import InvalidCall
+from .ids import parent_of
 from .log import Log
 from .replay import head_at, load_view
 from .stores.base import HeadMoved
@@ -35,6 +36,6 @@ async def own_children(log: Log) -> list[str]:
     for seq in await log.locate("child", (await log.head()).count, limit=1_000_000):
         with suppress(CorruptLog):  # A damaged session can still be deleted.
             event = await log.event(seq)
-            if isinstance(event, SubagentStarted) and event.session_id.rpartition("/")[0] == log.session_id:
+            if isinstance(event, SubagentStarted) and parent_of(event.session_id) == log.session_id:
                 children.append(event.session_id)
     return children

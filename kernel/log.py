@@ -23,6 +23,7 @@ from ..runtime.events import (
     TurnStarted,
     UserMessage,
 )
+from .errors import NotFound
 from .stores.base import Blob, Head, Row, Store
 
 PAGE = 1000  # Events read at a time, so that a long log never holds the event loop or the store for long.
@@ -86,7 +87,7 @@ class Log:
             return Head(0, GENESIS)
         rows = await self.store.read(self.session_id, seq, seq)
         if not rows:
-            raise CorruptLog(self.session_id, seq, "it is missing")
+            raise await self._missing(seq)
         return Head(seq, rows[0].digest)
 
     async def locate(self, label: str, last: int, limit: int = 1) -> list[int]:
@@ -99,10 +100,14 @@ class Log:
 
     async def page(self, first: int, last: int) -> list[tuple[Row, Event]]:
         found = {row.seq: row for row in await self.store.read(self.session_id, max(first - 1, 1), last)}
-        digest = GENESIS if first == 1 else self._row(found, first - 1).digest
+        if gap := next((seq for seq in range(max(first - 1, 1), last + 1) if seq not in found), None):
+            if gap > first:
+                await self.page(first, gap - 1)  # Damage before the gap is named first.
+            raise await self._missing(gap)
+        digest = GENESIS if first == 1 else found[first - 1].digest
         page: list[tuple[Row, Event]] = []
         for seq in range(first, last + 1):
-            row = self._row(found, seq)
+            row = found[seq]
             digest = link(digest, row.body)
             if digest != row.digest and row.label == "checkpoint" and not self.strict:
                 digest = row.digest
@@ -116,10 +121,10 @@ class Log:
                 raise CorruptLog(self.session_id, seq, f"it is no event that this release knows ({error})") from None
         return page
 
-    def _row(self, found: dict[int, Row], seq: int) -> Row:
-        if seq not in found:
-            raise CorruptLog(self.session_id, seq, "it is missing")
-        return found[seq]
+    async def _missing(self, seq: int) -> FoldlineError:
+        if not (await self.head()).count:
+            return NotFound(f"Session {self.session_id!r} has been deleted.")
+        return CorruptLog(self.session_id, seq, "it is missing")
 
     async def read(self, first: int, last: int) -> list[Event]:
         """Events `first` to `last`, which must exist. Their media has no data until `with_media` fetches it."""

@@ -118,7 +118,9 @@ class _Connection:
                     await anyio.sleep_forever()
         except ImportError:
             link.problem = "the mcp package is missing, so install foldline[mcp]"
-        except Exception as error:
+        except FoldlineError as error:
+            link.problem = str(error)
+        except Exception as error:  # Its text may hold the URL or the arguments.
             link.problem = getattr(error, "strerror", None) or type(error).__name__
         finally:
             link.scope.cancel()
@@ -148,7 +150,7 @@ class _Connection:
             listed += page.tools
         asking = server.needs_approval
         if not isinstance(asking, bool) and (unknown := set(asking) - {tool.name for tool in listed}):
-            raise OSError(0, f"needs_approval names {', '.join(sorted(unknown))}, which it does not have")
+            raise FoldlineError(f"needs_approval names {', '.join(sorted(unknown))}, which it does not have")
         return [
             Tool(
                 ToolSpec(

@@ -69,6 +69,9 @@ class Monitor:
     def close(self) -> None:
         if self._looks:
             self._looks.close()
+        if self.resting:
+            self.resting.set()
+            self.resting = None
 
     async def _serve(self, looks: MemoryObjectReceiveStream[_Look]) -> None:
         with looks:

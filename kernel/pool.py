@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import logging
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from . import tracing
 from .actor import Session
 from .agent import Agent, by_name
+from .errors import closed
 from .mcp import Connections
 from .stores.base import Store
 from .work import Setup
@@ -32,7 +33,7 @@ class Pool:
     def __init__(self, kernel: RuntimeKernel, store: Store, group: TaskGroup) -> None:
         self.kernel = kernel
         self.store = store
-        self.closing = False
+        self.closing = self._closed = False
         self.sessions: dict[str, Session] = {}
         self._group = group
         self._context = contextvars.copy_context()
@@ -46,6 +47,8 @@ class Pool:
     def hold(self, session_id: str) -> Session:
         """The session's actor, which stays alive until `let_go`."""
         if not (session := self.sessions.get(session_id)):
+            if self._closed:
+                raise closed()
             session = self.sessions[session_id] = Session(self, session_id)
             self._context.run(self._group.start_soon, session.serve)
         session.holds += 1
@@ -75,6 +78,11 @@ class Pool:
             self._idle_bytes -= size
             if not self.sessions[oldest].holds:
                 self.sessions.pop(oldest).close()
+
+    def drop(self, session: Session) -> None:
+        if self.sessions.get(session.id) is session:
+            del self.sessions[session.id]
+            self._idle_bytes -= self._idle.pop(session.id, 0)
 
     async def equip(self, agent: Agent, *, with_servers: bool = True) -> Setup:
         self.close_later(agent.provider)
@@ -112,16 +120,24 @@ class Pool:
                 await event.wait()
 
     async def aclose(self) -> None:
-        await self.wind_down(abandon_folds=True)
-        sessions, self.sessions = self.sessions.values(), {}
+        """Each step is taken even if asyncio's own cancellation, which no shield stops, cuts the one before short."""
+        async with AsyncExitStack() as steps:
+            steps.push_async_callback(self.store.aclose)
+            steps.push_async_callback(self._close_providers)
+            steps.push_async_callback(self._connections.aclose)
+            steps.push_async_callback(self._close_sessions)
+            await self.wind_down(abandon_folds=True)
+
+    async def _close_sessions(self) -> None:
+        sessions, self.sessions, self._closed = self.sessions.values(), {}, True
         for session in sessions:
             session.close()
         for session in sessions:
             await session.closed.wait()
-        await self._connections.aclose()
+
+    async def _close_providers(self) -> None:
         for provider in list(self._closable.values()):
             try:
                 await provider.aclose()
             except Exception as error:
                 tracing.log(logging.ERROR, "provider_close_failed", error=type(error).__name__)
-        await self.store.aclose()

@@ -66,7 +66,7 @@ async def load_context(log: Log, at: int | None) -> Context:
     view = await load_view(log, await head_at(log, at))
     tokens, agent = await to_thread.run_sync(view.tokens), view.state.agent
     window, marks = (agent.context_window, agent.marks) if agent else (0, (0, 0, 0))
-    window = view.state.learned.context_window or window
+    window = min(filter(None, (view.state.learned.context_window, view.state.learned.ceiling, window)), default=0)
     pins = list(view.state.pins.values())
     return Context(
         view.head, view.instructions, view.tools, view.messages, tokens, window, marks, view.checkpoint, pins

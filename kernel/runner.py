@@ -13,8 +13,9 @@ from . import tracing
 from .admission import configuration
 from .calls import run_calls
 from .errors import ContextBudgetExhausted, contained, describe
+from .ids import new_id
 from .step import Step
-from .work import Begin, Commit, End, Job, Setup, inside, new_id
+from .work import Begin, Commit, End, Job, Setup, inside
 
 MAX_RETRIES = 2  # For unusable replies in a row.
 
@@ -41,6 +42,7 @@ async def _attempt(job: Job) -> tuple[Status, str]:
     try:
         with job.scope, contained():
             setup = await job.session.pool.equip(job.agent)
+            await anyio.lowlevel.checkpoint_if_cancelled()  # A turn that was withdrawn leaves no trace.
             if not await job.session.ask(Begin(job, setup, configuration(setup))):
                 return job.turn.status, job.turn.reason
             if job.agent.max_seconds is None:

@@ -127,18 +127,19 @@ class Step:
         return learned or bool(request.native and error.kind == "thinking" and await self._shrink())
 
     async def _must_repeat(self, reply: AssistantMessage, request: Request) -> bool:
-        """Whether the window spoiled the reply. If so, room has been made and the reply is void."""
+        """Whether the window spoiled the reply. If so, the reply is void, and its limit has been learned."""
         view = self.session.view
-        window = lessons.window_that_cut(reply, request, self.budget)
-        if view.anchor and lessons.stayed_flat(view, reply) and view.head == reply.asked_at:
-            most = max(view.anchor.tokens, reply.usage.input_tokens)
+        window, truncated = lessons.window_that_cut(reply, request, self.budget), None
+        if view.head == reply.asked_at and lessons.may_be_truncated(view, reply):
             await count(view.uncounted())
-            window = most if lessons.was_truncated(view, reply) else window
-        if window is None or not self._once("window"):
+            truncated = lessons.after_truncation(view, reply)
+        if not (truncated or (window and self._once("window"))):
             return False
-        if window < self.budget.window:
+        if truncated:
+            await self._learn(truncated)
+        elif window and window < self.budget.window:
             await self._learn(replace(view.state.learned, ceiling=window))
-        if not await self._shrink():
+        if not (await self._shrink() or (truncated and truncated.context_window)):
             return False
         self._void_text()
         if reply.usage != NO_USAGE:

@@ -7,6 +7,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, overload
 
@@ -55,14 +56,13 @@ class Tool:
     async def asks_first(self, arguments: str) -> bool:
         if not self.needs_approval:
             return False
-        try:
-            parsed = self.parse(arguments)
-        except ValueError:
-            return False  # The call cannot run, so there is nothing to approve.
-        try:
+        with suppress(Exception):  # Whatever goes wrong in deciding, a person decides.
+            try:
+                parsed = self.parse(arguments)
+            except ValueError:
+                return False  # The call cannot run, so there is nothing to approve.
             return not callable(self.needs_approval) or bool(await settled(self.needs_approval(parsed)))
-        except Exception:
-            return True
+        return True
 
     async def run(self, arguments: str, context: Callable[[], ToolContext[Any]]) -> tuple[Content, ...]:
         try:

@@ -33,12 +33,6 @@ class TurnOptions(ResumeOptions, total=False):
     context: str | Mapping[str, Any] | None  # Facts that change, such as the date. They are logged with the message.
 
 
-def check_id(value: str, what: str) -> str:
-    if not (isinstance(value, str) and 0 < len(value) <= 512 and value.isprintable()):
-        raise InvalidCall(f"A {what} is 1 to 512 printable characters, not {value!r:.80}.")
-    return value
-
-
 def opening_messages(prompt: Prompt, options: TurnOptions, output_type: object) -> list[UserMessage]:
     if unknown := options.keys() - TurnOptions.__annotations__.keys():
         raise TypeError(f"A turn takes no {min(unknown)}=.")

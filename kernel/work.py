@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,9 @@ from msgspec import Struct
 
 from ..runtime.budget import Budget
 from ..runtime.checkpoint import ContextCompactionOutcome, Trigger
+from ..runtime.content import Usage
 from ..runtime.events import AgentConfigured, Event, Status, UserMessage
+from ..runtime.policy import CompactionPolicy
 from ..runtime.provider import Limits
 from ..runtime.span import Summarizer
 from ..runtime.turn import Turn
@@ -27,10 +28,6 @@ from .tools import Tool
 
 if TYPE_CHECKING:
     from .actor import Session
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{os.urandom(8).hex()}"
 
 
 class Setup(Struct, frozen=True):
@@ -87,8 +84,13 @@ class Fold:
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     done: anyio.Event = field(default_factory=anyio.Event)
+    spent: list[tuple[str, Usage]] = field(default_factory=list)  # By each request, with its model's name.
     outcome: ContextCompactionOutcome = ContextCompactionOutcome("unchanged", "stopped")  # noqa: RUF009
     error: Exception | None = None
+
+    @property
+    def policy(self) -> CompactionPolicy:
+        return self.setup.agent.policy if self.setup else CompactionPolicy()
 
 
 # The turns and folds that the running code is part of, outermost first.
@@ -96,10 +98,8 @@ inside: contextvars.ContextVar[tuple[Job | Fold, ...]] = contextvars.ContextVar(
 
 
 def refuse_self_wait(session: Session, call: str, *kinds: type) -> None:
-    for work in inside.get():
-        if work.session is session and isinstance(work, kinds) and not work.done.is_set():
-            what = "turn" if isinstance(work, Job) else "fold"
-            raise SessionBusy(f"{call} on session {session.id!r} would wait for the {what} that it was called from.")
+    if any(work.session is session and isinstance(work, kinds) and not work.done.is_set() for work in inside.get()):
+        raise SessionBusy(f"{call} on session {session.id!r} would wait for the turn or fold that it was called from.")
 
 
 class Submit(Struct, frozen=True):

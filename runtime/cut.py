@@ -43,7 +43,7 @@ def choose_cut(view: View, budget: Budget, tail: int) -> Cut:
 
     own_tools = view.state.agent.tools if view.state.agent else ()
     setup = size_of_setup(view.instructions, view.tools_with_recall(own_tools))
-    _, *standing_sizes = view.floor()
+    standing_sizes = view.standing_sizes()
     floor = sum(map(load, [setup, *standing_sizes])) + FRAME_TOKENS
     low, soft, high = budget.marks_above(floor)
     room = min(max((low - floor) // 2, low - floor - tail, min((soft - floor) // 2, 600)), _MAX_CHECKPOINT)

@@ -41,17 +41,35 @@ def with_ceiling(known: LimitLearned, budget: Budget, tokens: int) -> LimitLearn
     return replace(known, ceiling=max(tokens, budget.window // 8, 512)) if tokens < budget.window else known
 
 
-def stayed_flat(view: View, reply: AssistantMessage) -> bool:
-    """Whether the request has grown since the last reply and the reported usage has not. It costs nothing."""
-    anchor, reported = view.anchor, reply.usage.input_tokens
-    if not anchor or view.overstates or reported < max(1024, anchor.tokens // 2):
+def may_be_truncated(view: View, reply: AssistantMessage) -> bool:
+    """Whether reported usage has failed to grow with the request, or to pass a suspected limit. It costs nothing."""
+    anchor, reported, suspected = view.anchor, reply.usage.input_tokens, view.state.learned.ceiling
+    if view.overstates or reported < 1024:
+        return False
+    if suspected // 2 <= reported <= suspected < view.text_bytes:
+        return True
+    if not anchor or reported < anchor.tokens // 2:
         return False
     return reported - anchor.tokens < (view.text_bytes - anchor.text_bytes) // 12
 
 
-def was_truncated(view: View, reply: AssistantMessage) -> bool:
-    """Whether the server silently dropped a part of the request. The view should have been counted."""
-    return stayed_flat(view, reply) and reply.usage.input_tokens < view.text_tokens() * 0.95
+def after_truncation(view: View, reply: AssistantMessage) -> LimitLearned | None:
+    """What is known if the server did drop a part of the request. The view should have been counted.
+
+    A cache can make usage look flat too, so the limit stays a suspicion unless it is a round number or is met again.
+    """
+    known, reported = view.state.learned, reply.usage.input_tokens
+    if reported >= view.text_tokens() * 0.95 or view.text_tokens() <= known.ceiling:
+        return None
+    most = max(view.anchor.tokens if view.anchor else 0, reported, known.ceiling * (reported <= known.ceiling))
+    if most == known.ceiling or _is_round(most):
+        return replace(known, context_window=most)
+    return replace(known, ceiling=most)
+
+
+def _is_round(tokens: int) -> bool:
+    """Windows are round numbers, give or take a token, and sums rarely are."""
+    return tokens >= 1024 and (tokens + 1) % 256 <= 2
 
 
 def window_that_cut(reply: AssistantMessage, request: Request, budget: Budget) -> int | None:
@@ -62,7 +80,7 @@ def window_that_cut(reply: AssistantMessage, request: Request, budget: Budget) -
         return None
     if request.max_output_tokens != budget.max_output or total >= budget.window * 0.95:
         return budget.window
-    # Some servers report a full window as a plain `length`. Windows are round numbers, and sums rarely are.
-    if total >= 1024 and (total + 1) % 256 <= 2 and output != request.max_output_tokens and output % 256:
+    # Some servers report a full window as a plain `length`.
+    if _is_round(total) and output != request.max_output_tokens and output % 256:
         return total
     return budget.window if reply.finish == "window" else None

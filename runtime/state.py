@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .budget import NOTHING_LEARNED
 from .content import NO_USAGE, ToolCall
@@ -45,6 +46,7 @@ class OpenCall(Struct, gc=False):
 class State:
     def __init__(self) -> None:
         self.agent: AgentConfigured | None = None
+        self._configured: list[int] = []
         self.learned = NOTHING_LEARNED
         self.system: UserMessage | None = None  # What an imported history began with.
         self.pins: dict[int, UserMessage] = {}
@@ -69,10 +71,15 @@ class State:
         """The messages that survive a fold verbatim."""
         return self.pins | {message.seq: message for message in (*self.asked, *self.unheard)}
 
+    def lasting(self) -> list[UserMessage]:
+        """Those of them that a new turn would keep."""
+        return [*self.pins.values(), *self.unheard]
+
     def carried(self, boundary: int) -> tuple[int, ...]:
         """The events up to `boundary` that a session needs in order to open from there."""
         turn = () if self.status == "completed" else (self.started, self.ended)
-        needed = {event.seq for event in (self.agent, self.learned, self.system, *turn) if event}
+        needed = {event.seq for event in (self.learned, self.system, *turn) if event}
+        needed.add(max((seq for seq in self._configured if seq <= boundary), default=0))  # The tail began under it.
         return tuple(sorted(seq for seq in needed | self.standing().keys() if 0 < seq <= boundary))
 
     def apply(self, event: Event) -> None:
@@ -89,7 +96,9 @@ class State:
                 self.calls.pop(event.call_id, None)
             case TurnStarted():
                 # What is carried over a fold can come before the start of the resumed turn that it belongs to.
-                self.asked = [message for message in self.asked if message.turn_id == event.turn_id]
+                own = {message.seq: message for message in self.asked if message.turn_id == event.turn_id}
+                waiting = {steer.seq: replace(steer, turn_id=event.turn_id) for steer in self.unheard}
+                self.asked = [*(waiting | own).values()]
                 self.started, self.ended = event, None
             case TurnEnded() if event.turn_id == self.turn_id:
                 self.ended = event
@@ -100,6 +109,7 @@ class State:
                 if was and (was.provider, was.context_window) != (event.provider, event.context_window):
                     self.learned = NOTHING_LEARNED
                 self.agent = event
+                self._configured.append(event.seq)
             case LimitLearned():
                 self.learned = event
             case ApprovalRequested() if event.call_id in self.calls:

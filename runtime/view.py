@@ -235,9 +235,13 @@ class View:
 
     def floor(self) -> list[Size]:
         """What no fold can remove."""
-        wanted, sizes = self.state.standing().keys(), [self.setup]
+        return [self.setup, *self.standing_sizes()]
+
+    def standing_sizes(self) -> list[Size]:
+        wanted = self.state.standing().keys()
+        sizes: list[Size] = []
         for index in range(len(self.messages) - 1, -1, -1):
-            if len(sizes) > len(wanted):
+            if len(sizes) == len(wanted):
                 break
             if self.messages[index].seq in wanted:
                 sizes.append(self.sizes[index])

@@ -80,4 +80,4 @@ def test_the_program_in_the_readme_runs_and_its_session_goes_on(tmp_path):
     with FakeChat([call("weather", city="Oslo"), "Yes.", SUMMARY, "Still yes.", SUMMARY]) as fake:
         program = re.sub(r"from_name\(.*?\)", f"from_name('fake', base_url='{fake.url}')", program)
         assert [run("-c", program, cwd=tmp_path).splitlines()[0] for _ in range(2)] == ["Yes.", "Still yes."]
-    assert "It is raining in Oslo." in str(fake.requests[-1])
+    assert "It is raining in Oslo." in str(fake.requests[1]) and "<checkpoint>" in str(fake.requests[3])

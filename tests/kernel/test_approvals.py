@@ -1,8 +1,9 @@
+import anyio
 import pytest
 
 from foldline.kernel import InvalidCall, NotFound, RuntimeKernel, tool
 from foldline.runtime import ToolResult
-from support.model import Model, call, chatter, kernel_for, logged, read
+from support.model import Gate, Model, call, chatter, idle, kernel_for, logged, read
 
 pytestmark = pytest.mark.anyio
 
@@ -86,3 +87,18 @@ async def test_a_fork_inherits_no_approval(refund, paid):
         with pytest.raises(NotFound):
             await kernel.approve("fork", asked.call_id)
     assert paid == [] and again.call_id != asked.call_id
+
+
+@pytest.mark.parametrize("checkpoints", range(1, 5))
+async def test_a_turn_that_is_withdrawn_from_the_queue_closes_no_approval(refund, checkpoints):
+    gate = Gate(call("refund", amount=50))
+    async with kernel_for(Model(gate), refund) as kernel:
+        first = await kernel.start_turn("s", "Refund me")
+        async with anyio.create_task_group() as group:
+            group.start_soon(kernel.process_turn, "s", "Withdrawn")
+            for _ in range(checkpoints):
+                await anyio.lowlevel.checkpoint()
+            group.cancel_scope.cancel()
+        gate.open()
+        await idle(kernel)
+        assert (await kernel.read_turn("s", first.turn_id)).status == "awaiting_approval"

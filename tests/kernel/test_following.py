@@ -5,7 +5,7 @@ import pytest
 
 from foldline.kernel import SessionBusy
 from foldline.runtime import AssistantMessage, Event, TextDelta, TurnEnded, UserMessage
-from support.model import Gate, Model, call, kernel_for, logged
+from support.model import Gate, Model, call, idle, kernel_for, logged
 
 pytestmark = pytest.mark.anyio
 
@@ -84,3 +84,12 @@ async def test_a_follower_that_stays_hears_later_turns():
             while not isinstance(update := await anext(updates), TurnEnded):
                 heard.append(getattr(update, "text", None))
             assert prompt in heard
+
+
+async def test_a_tool_that_would_follow_its_own_turn_to_the_end_is_told_at_once():
+    async def watch():
+        await idle(kernel)
+
+    async with kernel_for(model := Model([call("watch")]), watch) as kernel:
+        await kernel.process_turn("s", "Go")
+    assert "would wait for the turn" in model.last

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from foldline.kernel import Agent, InvalidCall, RuntimeKernel, ToolContext, tool
+from foldline.kernel import Agent, InvalidCall, NotFound, RuntimeKernel, ToolContext, tool
 from foldline.runtime import CheckpointRecorded, SubagentStarted, ToolResult, TurnEnded, UserMessage
 from support.model import SUMMARY, Gate, Model, call, chatter, kernel_for, logged, read, words
 
@@ -120,3 +120,32 @@ async def test_agents_cannot_nest_without_end():
 def test_a_sub_agent_cannot_hold_a_tool_that_needs_approval():
     with pytest.raises(ValueError, match="Give that tool to its parent"):
         Agent(Model(), tools=[Agent(Model(), tools=[tool(read, needs_approval=True)])])
+
+
+async def test_a_fork_from_before_the_request_has_nothing_to_resume():
+    async with kernel_for(Model()) as kernel:
+        await kernel.process_turn("s", "Go")
+        await kernel.fork_session("s", "fork", at=2)
+        with pytest.raises(InvalidCall, match="no unfinished turn"):
+            await kernel.resume_turn("fork")
+
+
+@pytest.mark.parametrize("session", ["s", "s" * 505])
+async def test_a_parent_can_be_deleted_whatever_it_and_its_sub_agent_are_called(session):
+    async def ask(context: ToolContext):
+        return await context.delegate(Agent(Model(), name="team/scout"), "Go")
+
+    async with kernel_for(Model([call("ask")]), ask) as kernel:
+        await kernel.process_turn(session, "Go")
+        await kernel.delete_session(session)
+        assert await kernel.list_sessions() == []
+
+
+async def test_a_reader_that_meets_a_deletion_is_not_told_of_damage():
+    async with RuntimeKernel(store=":memory:") as kernel:
+        await kernel.import_messages("s", chatter(600, 2))
+        with pytest.raises(NotFound, match="deleted"):
+            async with kernel.follow("s") as updates:
+                async for update in updates:
+                    if update.seq == 1:
+                        await kernel.delete_session("s")

@@ -126,13 +126,19 @@ async def test_a_denser_tokenizer_is_learned_from_reported_usage():
     assert not model.refused and model.summaries
 
 
-async def test_a_server_that_truncates_silently_is_found_out():
-    model = Model(lambda request: AssistantMessage((Text(words(100)),), Usage(min(size(request), 4096), 100)))
+@pytest.mark.parametrize("limit", [4096, 3900])
+async def test_a_server_that_truncates_silently_is_found_out(limit):
+    model = Model(lambda request: AssistantMessage((Text(words(100)),), Usage(min(size(request), limit), 100)))
     async with kernel_for(model, summarizer=ExtractiveSummarizer()) as kernel:
         for _ in range(60):
             await kernel.process_turn("s", words(200))
-        assert (await logged(kernel, LimitLearned))[0].ceiling == pytest.approx(4096, rel=0.1)
-    assert sum(size(request) > 4096 for request in model.asked) <= 3
+        assert (await kernel.read_context("s")).context_window == limit
+        assert sum(size(request) > limit for request in model.asked) <= 3
+        for _ in range(2):
+            with pytest.raises(ContextBudgetExhausted, match="room for"):
+                await kernel.process_turn("s", words(9000))
+        assert (await kernel.process_turn("s", "Short")).status == "completed"
+    assert sum(size(request) > 9000 for request in model.asked) == (limit != 4096)
 
 
 async def test_a_switch_to_a_much_smaller_model_folds_first():
@@ -201,3 +207,16 @@ async def test_a_refusal_after_a_tool_does_not_run_it_again():
         await kernel.import_messages("s", chatter(30))
         assert (await kernel.process_turn("s", "Go")).status == "completed"
         assert len(await logged(kernel, ToolResult)) == 1
+
+
+async def test_a_limit_learned_from_one_model_does_not_outlive_a_switch_and_a_fold():
+    small, large = (
+        Model(window=2000, claims=16_000),
+        Agent(Model(name="large"), policy=CompactionPolicy(tail_tokens=900)),
+    )
+    async with kernel_for(small) as kernel:
+        await kernel.import_messages("s", chatter(40))
+        await kernel.process_turn("s", "Go")
+        await kernel.process_turn("s", "Switch", agent=large)
+        assert (await kernel.compact_session("s", focus="rivers", agent=large)).kind == "compacted"
+        assert (await kernel.read_context("s")).context_window == 128_000

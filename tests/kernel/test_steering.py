@@ -70,3 +70,20 @@ async def test_steering_that_could_never_fit_is_refused():
             await kernel.steer("s", words(4000))
         await kernel.process_turn("s", "More")
     assert len(shown(model.asked[-1])) < 200
+
+
+async def test_steering_between_turns_leaves_room_for_the_request_that_must_follow():
+    async with kernel_for(Model(window=2048)) as kernel:
+        await kernel.process_turn("s", "Go")
+        with pytest.raises(ContextBudgetExhausted):
+            for _ in range(200):
+                await kernel.steer("s", words(10))
+        assert (await kernel.process_turn("s", words(100))).status == "completed"
+
+
+async def test_steering_between_turns_survives_the_folds_of_the_turn_that_hears_it():
+    async with kernel_for(model := Model(["OK", *[[words(400), call("read", tokens=10)]] * 20], 4000), read) as kernel:
+        await kernel.process_turn("s", "Hi")
+        await kernel.steer("s", "Mind the gap")
+        await kernel.process_turn("s", "Go")
+    assert model.summaries and all("Mind the gap" in texts(request) for request in model.asked[1:])

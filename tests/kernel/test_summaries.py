@@ -1,5 +1,6 @@
 """How summaries are asked for, and all the ways in which they fail."""
 
+import asyncio
 import re
 
 import pytest
@@ -197,3 +198,10 @@ async def test_without_the_fallback_a_view_that_cannot_be_sent_exhausts_the_budg
         outcome = (await kernel.read_turn("s", failure.value.turn.turn_id)).context_compaction_outcome
         assert (outcome.kind, outcome.reason) == ("failed", "context_budget_exhausted")
         assert await logged(kernel, CompactionFailed) and not await logged(kernel, CheckpointRecorded)
+
+
+async def test_whatever_a_review_raises_is_a_failed_summary():
+    def review(summary, span):
+        raise asyncio.CancelledError
+
+    assert (await fold(Model(), policy=CompactionPolicy(review=review)))[0].reason == "summarizer_failed"

@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import functools
 import json
@@ -89,6 +90,8 @@ async def test_a_bad_call_gets_an_error_that_the_model_can_act_on(made, said):
         (ToolError("No seats."), "No seats."),
         (ExceptionGroup("many", [OSError("disk")]), "OSError: disk"),
         (SystemExit(2), "SystemExit"),
+        (BaseException("panic"), "panic"),
+        (asyncio.CancelledError(), "CancelledError"),
     ],
 )
 async def test_whatever_a_tool_raises_becomes_its_result(error, said):

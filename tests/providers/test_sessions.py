@@ -303,7 +303,7 @@ async def test_a_server_that_truncates_silently_is_found_out(how):
         async with running(agent) as kernel:
             await talk(kernel, 30, tokens=450, ask="Go on.")
             learned = (await logged(kernel, LimitLearned))[-1]
-    assert 3000 < learned.ceiling <= 4096
+    assert 3000 < (learned.context_window or learned.ceiling) <= 4096
     assert 1 <= sum(cut) <= 2
 
 
