@@ -22,7 +22,7 @@ PEERS = ["strands", "openai_agents", "pydantic_ai:warm", "langgraph"]
 SCENARIOS = {
     "latency": ["latency", "--turns=30", "--seconds=2"],
     "throughput": ["throughput", "--sessions=100", "--turns=10"],
-    "crowd": ["throughput", "--sessions=1000", "--turns=5"],
+    "crowd": ["throughput", "--sessions=1000", "--turns=10"],
     "startup": ["startup"],
     "stall": ["stall"],
 }

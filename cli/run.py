@@ -43,5 +43,8 @@ async def run(args: Namespace) -> Exit:
                 note(*fold_notice(event))
     if turn.status == "completed":
         return Exit.DONE
-    note(f"{unfinished(turn)} To go on, type /resume in `foldline chat --session {session_id}`.", "yellow")
+    note(
+        f"{unfinished(turn)} To go on, type /resume in `foldline chat -s {session_id}`, with the same options.",
+        "yellow",
+    )
     return Exit.UNFINISHED

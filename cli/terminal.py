@@ -20,6 +20,10 @@ _BEYOND_C0 = r"\x7f-\x9f\u2028-\u202e\u2066-\u2069"
 _UNSAFE = re.compile(rf"[\x00-\x08\x0b-\x1f\ud800-\udfff{_BEYOND_C0}]")
 _UNSAFE_IN_JSON = re.compile(f"[{_BEYOND_C0}]")
 _SLOW_SECONDS = 2
+_ADVICE = {
+    "pass api_key=": "pass --api-key-env",
+    "Pass agent= to say which agent should resume it": "Give the same --agent, --model and --mcp as then",
+}
 
 
 def safe(text: str) -> str:
@@ -65,7 +69,10 @@ def note(text: str, style: str = "dim") -> None:
 
 
 def complain(error: Exception) -> None:
-    note(f"foldline: {error}".replace("pass api_key=", "pass --api-key-env"), "red")
+    text = str(error)
+    for in_python, in_a_shell in _ADVICE.items():
+        text = text.replace(in_python, in_a_shell)
+    note(f"foldline: {text}", "red")
 
 
 def out_json(value: object) -> None:

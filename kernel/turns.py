@@ -49,7 +49,8 @@ async def submit(job: Job) -> None:
     try:
         await job.session.ask(Submit(job))
     except anyio.get_cancelled_exc_class():
-        job.scope.cancel()  # The actor will still come to it, and will find it stopped.
+        if not job.announced:  # Or else it is meant to outlive its caller.
+            job.scope.cancel()  # The actor will still come to it, and will find it stopped.
         raise
 
 

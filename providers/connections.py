@@ -11,9 +11,9 @@ import functools
 import resource
 import threading
 import urllib.request
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import anyio.lowlevel
@@ -23,7 +23,7 @@ import httpx
 from ..runtime.errors import ProviderError
 
 MAX_RESPONSE_BYTES = 256 * 2**20  # 128,000 tokens, each in an event of its own, take about 40 MB.
-_MAX_ERROR_BYTES = 2**20
+_MAX_ERROR_BYTES = _LARGE_BYTES = 2**20
 
 _BROKEN = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
 SILENCE = (httpx.ReadTimeout, httpcore.ReadTimeout)
@@ -37,19 +37,25 @@ FAILURES = (
 )
 
 
+class UploadCut(httpcore.NetworkError):
+    """The server would not take the rest of a large request, and its answer, if it gave one, was lost."""
+
+
 class _Blocks(httpx.AsyncByteStream):
     """Not a generator, which trio would warn of when a cancelled request left it unfinished."""
 
     def __init__(self, blocks: Sequence[bytes]) -> None:
         self._blocks = blocks
+        self.sent = False
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        self._left = iter(self._blocks)
+        self._left, self.sent = iter(self._blocks), False
         return self
 
     async def __anext__(self) -> bytes:
         for block in self._left:
             return block
+        self.sent = True
         raise StopAsyncIteration
 
 
@@ -125,17 +131,24 @@ class Connections:
         url, proxies, proxy = self._url, urllib.request.getproxies(), None
         address = proxies.get(url.scheme) or proxies.get("all")
         if address and not any(map(urllib.request.proxy_bypass, (url.host, url.netloc.decode()))):
-            parsed = httpx.Proxy(address if "://" in address else f"http://{address}")
+            try:
+                parsed = httpx.Proxy(address if "://" in address else f"http://{address}")
+            except (httpx.InvalidURL, ValueError):  # Its text may quote a password.
+                problem = f"{url.scheme.upper()}_PROXY or ALL_PROXY is no proxy URL. Percent-encode any password in it."
+                raise ProviderError(problem) from None
             proxy = httpcore.Proxy(str(parsed.url), parsed.raw_auth)
-        tls = httpx.create_ssl_context() if url.scheme == "https" else None  # Loading the certificates is slow.
+        try:
+            tls = httpx.create_ssl_context() if url.scheme == "https" else None  # Loading the certificates is slow.
+        except OSError as error:
+            raise ProviderError(f"The certificates could not be loaded ({error}). Check SSL_CERT_FILE.") from None
         return httpcore.AsyncConnectionPool(tls, proxy, keepalive_expiry=60)
 
     @asynccontextmanager
     async def send(self, url: httpx.URL, headers: Mapping[str, str], body: Sequence[bytes]) -> AsyncIterator[Answer]:
         target = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
         fields = [(name.encode(), value.encode()) for name, value in headers.items()]
-        method, pool = b"POST" if body else b"GET", self._pool()
-        request = httpcore.Request(method, target, headers=fields, content=_Blocks(body), extensions=self._extensions)
+        method, blocks, pool = b"POST" if body else b"GET", _Blocks(body), self._pool()
+        request = httpcore.Request(method, target, headers=fields, content=blocks, extensions=self._extensions)
         async with pool.free:
             while True:
                 reused = bool(pool.idle)
@@ -146,13 +159,14 @@ class Connections:
                         continue
                     try:
                         response = await connection.handle_async_request(request)
-                    except _BROKEN:
-                        if reused:  # The server hung up on an idle connection as we took it. That needs no backoff.
+                    except (*_BROKEN, httpcore.WriteTimeout) as error:
+                        if reused and isinstance(error, _BROKEN):  # It hung up on an idle connection as we took it.
                             await self.aclose()
                             continue
+                        if not blocks.sent and sum(map(len, body)) > _LARGE_BYTES:
+                            raise UploadCut("the server stopped reading the request") from error
                         raise
-                    stream: Any = response.stream
-                    yield Answer(response.status, response.headers, aiter(stream))
+                    yield Answer(response.status, response.headers, _decoded(response))
                     await response.aclose()
                     if kept := connection.is_idle():
                         pool.idle.append(connection)
@@ -168,3 +182,11 @@ class Connections:
         with anyio.CancelScope(shield=True):
             while idle:
                 await idle.pop().aclose()
+
+
+def _decoded(response: httpcore.Response) -> AsyncIterator[bytes]:
+    """Nothing asks for a compressed body, but a gateway may send one."""
+    stream = cast(AsyncIterable[bytes], response.stream)
+    if any(name.lower() == b"content-encoding" for name, _ in response.headers):
+        return httpx.Response(200, headers=response.headers, content=stream).aiter_bytes()
+    return aiter(stream)

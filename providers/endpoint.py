@@ -7,7 +7,7 @@ import itertools
 import random
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TypeVar
 
 import anyio
@@ -15,10 +15,10 @@ import httpx
 import msgspec
 from httpx_sse import EventSource
 
-from ..runtime.errors import ProviderError
+from ..runtime.errors import ErrorKind, ProviderError
 from ..runtime.provider import Emit
 from ..runtime.updates import TextReset
-from .connections import FAILURES, SILENCE, Answer, Connections, UsersClient
+from .connections import FAILURES, SILENCE, Answer, Connections, UploadCut, UsersClient
 from .failures import classify_error
 from .reader import ErrorEvent, Reader
 
@@ -44,7 +44,7 @@ class Endpoint:
     ) -> None:
         url = httpx.URL(base_url)
         self._base = url.copy_with(userinfo=b"")
-        self._headers = {"host": url.netloc.decode(), **headers}
+        self._headers = {"host": url.netloc.decode(), "accept-encoding": "identity", **headers}
         if url.userinfo:
             basic = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             self._headers["authorization"] = f"Basic {basic}"
@@ -134,23 +134,27 @@ class Endpoint:
         if body:
             fields |= {"content-type": "application/json", "content-length": str(sum(map(len, body)))}
         while True:
-            advice = None
+            advice, attempt = None, next(attempts)
             try:
                 async with self._sender.send(self._url(path), fields, body) as response:
                     if response.is_success:
                         return await read(response)
                     advice = response.headers.get("x-should-retry")
-                    text = self._redact(await response.whole_text())
+                    text = ""
+                    with suppress(*FAILURES):  # The status says enough.
+                        text = self._redact(await response.whole_text())
                     error = classify_error(response.status_code, text, response.headers)
             except ProviderError as raised:
                 error = raised
             except SILENCE:
                 silence = f"The server sent nothing for {self._idle_timeout:g} s. If it is slow, raise idle_timeout="
                 error = ProviderError(silence, "connection")
+            except UploadCut:  # Once may be chance.
+                kind: ErrorKind = "bytes" if attempt > min(self._max_retries, 1) else "connection"
+                error = ProviderError("The server hung up while a large request was being sent.", kind)
             except FAILURES as raised:
-                cause = f"{type(raised).__name__}: {self._redact(str(raised))}".removesuffix(": ")
+                cause = f"{type(raised).__name__}: {self._redact(_first_words(raised))}".removesuffix(": ")
                 error = ProviderError(f"The connection failed ({cause}). Check the server and its URL.", "connection")
-            attempt = next(attempts)
             wait = error.retry_after
             if wait is None:
                 wait = min(0.25 * 2 ** min(attempt, 8), 8) * random.uniform(0.75, 1)
@@ -177,3 +181,10 @@ class Endpoint:
         for secret in self._secrets:
             text = text.replace(secret, "[redacted]")
         return text
+
+
+def _first_words(error: BaseException | None) -> str:
+    """trio wraps what went wrong in errors that have no text."""
+    while error and not str(error):
+        error = error.__cause__ or error.__context__
+    return str(error or "")

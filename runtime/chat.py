@@ -72,15 +72,17 @@ def _from_part(part: str | Mapping[str, Any]) -> str | Content:
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
             return text
         case {"image_url": {"url": str(url)} | str(url)}:
-            return _from_data_url(url, "") if url.startswith("data:") else f"[image: {url}]"
+            return from_data_url(url, "") if url.startswith("data:") else f"[image: {url}]"
         case {"file": {"file_data": str(url)} as file}:
-            return _from_data_url(url, file.get("filename") or "")
+            return from_data_url(url, file.get("filename") or "")
     raise ValueError(f"a content part of type {part['type']!r} is not supported")
 
 
-def _from_data_url(url: str, name: str) -> Media:
-    header, _, data = url.partition(",")
-    return Media(header.removeprefix("data:").partition(";")[0], base64.b64decode(data), name)
+def from_data_url(url: str, name: str) -> Media:
+    """A file may also come as bare base64, and is then a PDF."""
+    header, _, data = url.rpartition(",")
+    media_type = header.removeprefix("data:").partition(";")[0] or "application/pdf"
+    return Media(media_type, base64.b64decode("".join(data.split()), validate=True), name)
 
 
 def data_url(media: Media) -> str:

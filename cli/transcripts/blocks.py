@@ -58,6 +58,11 @@ def unknown(block: Any, draft: Draft) -> str:
     return as_text(block)
 
 
+def no_data(kind: str, draft: Draft) -> str:
+    draft.notes["Images or documents whose data is missing or damaged, marked in the text"] += 1
+    return f"[{kind}: no data]"
+
+
 def content_of(content: Any, draft: Draft) -> tuple[Content, ...]:
     return as_content(_content(block, draft) for block in blocks_of(content))
 
@@ -73,10 +78,7 @@ def _content(block: Any, draft: Draft) -> str | Media:
                 decoded = base64.b64decode("".join(data.split()), validate=True)
             except ValueError:
                 decoded = b""
-            if decoded:
-                return Media(kind, decoded, optional(block, "title", str))
-            draft.notes["Images or documents whose data is missing or damaged, marked in the text"] += 1
-            return f"[{kind}: no data]"
+            return Media(kind, decoded, optional(block, "title", str)) if decoded else no_data(kind, draft)
         case {"type": str(kind), "source": {"url": str(url)}}:
             return f"[{kind}: {url}]"
     return unknown(block, draft)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ...runtime.events import UserKind, UserMessage
+from msgspec.structs import replace
+
+from ...runtime.events import AssistantMessage, UserKind, UserMessage
 from .anthropic import from_anthropic
 from .blocks import Fields, blocks_of, content_of, optional, required, time_of
 from .transcript import Draft
@@ -29,6 +31,10 @@ def read_claude_code(line: Fields, draft: Draft, *, has_main_thread: bool) -> No
         case {"attachment": {"type": "queued_command", "prompt": prompt} as queued}:
             kind = _kind(queued, prompt)
             draft.add([UserMessage(content_of(prompt, draft), kind)], time_of(line))
+        case {"attachment": {"type": "file", "filename": name, "content": {"file": {"content": str(text)}}}}:
+            draft.add([UserMessage(content_of(f"The user attached {name}:\n{text}", draft), "notice")], time_of(line))
+        case {"type": "system", "subtype": "local_command", "content": str(text)}:
+            draft.add([UserMessage(content_of(text, draft), "notice")], time_of(line))
         case _ if is_message(line):
             _read_message(line, draft)
         case _:
@@ -49,5 +55,9 @@ def _read_message(line: Fields, draft: Draft) -> None:
     messages = from_anthropic(message, draft, _kind(line, message.get("content")))
     # Parallel calls branch too, so only a request that follows an earlier line is a rewind.
     if isinstance(messages[0], UserMessage) and messages[0].kind == "request":
-        draft.go_back(draft.places.get(optional(line, "parentUuid", str), len(draft.messages)), time_of(line))
+        parent = line.get("parentUuid", "")
+        draft.go_back(0 if parent is None else draft.places.get(str(parent), len(draft.messages)), time_of(line))
+    elif isinstance(messages[0], AssistantMessage) and line.get("isApiErrorMessage"):
+        messages[0] = replace(messages[0], finish="interrupted")
+        draft.notes["Replies that were aborted or failed, kept as interrupted"] += 1
     draft.add(messages, time_of(line), optional(message, "id", str))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from ...runtime.chat import from_chat
+from ...runtime.chat import from_chat, from_data_url
 from ...runtime.content import Thinking, ToolCall
 from ...runtime.events import AssistantMessage, Message, UserMessage
 from .anthropic import from_anthropic, is_anthropic
-from .blocks import Fields, as_text, blocks_of, optional, reply_of, required, unknown
+from .blocks import Fields, as_text, blocks_of, no_data, optional, reply_of, required, unknown
 from .transcript import Draft
 
 
@@ -41,9 +42,20 @@ def _from_openai(message: Fields, draft: Draft) -> Message:
 
 def _part(part: Any, draft: Draft) -> Any:
     match part:
-        case str() | {"text": str()} | {"refusal": str()} | {"image_url": _} | {"file": {"file_data": _}}:
+        case {"image_url": {"url": str(url)} | str(url)} if url.startswith("data:"):
+            return _media(part, url, draft)
+        case {"file": {"file_data": str(url)}}:
+            return _media(part, url, draft)
+        case str() | {"text": str()} | {"refusal": str()} | {"image_url": _}:
             return part
     return unknown(part, draft)
+
+
+def _media(part: Fields, url: str, draft: Draft) -> Any:
+    with suppress(ValueError):
+        if from_data_url(url, "").data:
+            return part
+    return no_data("file", draft)
 
 
 def _id(value: Any) -> str:

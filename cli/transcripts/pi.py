@@ -18,6 +18,8 @@ def read_pi(entry: Fields, draft: Draft, *, starts: dict[str | int, int]) -> Non
         draft.go_back(draft.places.get(parent, len(draft.messages)) if parent else 0, at)
     starts[entry_id if "parentId" in entry else len(starts)] = len(draft.messages)
     match entry.get("type"):
+        case "message" if required(entry, "message", dict).get("excludeFromContext"):
+            draft.notes["Commands that the user kept from the model, skipped"] += 1
         case "message":
             draft.add([_from_message(required(entry, "message", dict), draft)], at)
         case "custom_message" | "branch_summary":

@@ -32,8 +32,9 @@ def read_transcript(path: str | PathLike[str]) -> Transcript:
             if not isinstance(record.value, dict) or not record.value.keys() & {"role", "type"}:
                 raise ValueError(f'it is not an object with a "role" or a "type". {_FORMATS}')
             read(canonical(record.value), draft)
-        except ValueError as error:
-            raise source.error(record, str(error)) from None
+        except ValueError as error:  # If nothing has been read yet, the format itself may be the trouble.
+            unknown = not draft.messages and _FORMATS not in str(error)
+            raise source.error(record, f"{error}. {_FORMATS}" if unknown else str(error)) from None
     if not draft.messages:
         raise TranscriptError(source.path, 0, f"it has no messages. {_FORMATS}")
     if format == "openai-chat" and any(record.route[-1:] == ("system",) for record in records):

@@ -57,7 +57,10 @@ class Draft:
             self.messages.append(replace(message, at=at))
 
     def summarize(self, text: str, covers: int | None = None) -> None:
-        place = len(self.messages)
+        if not (place := len(self.messages)):
+            self.add([UserMessage((Text(text),), "notice")])
+            self.notes["Summaries of messages that are not in the file, kept as notices"] += 1
+            return
         self.summaries.append(Summary(place, place if covers is None else min(covers, place), text))
         self.notes["Summaries by the other program, left out as the messages themselves are kept"] += 1
 

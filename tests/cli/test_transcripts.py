@@ -219,3 +219,40 @@ def test_real_transcripts_are_read_whole(corpus, name, format, messages, calls):
     assert (transcript.format, len(transcript.messages)) == (format, messages)
     assert sum(len(getattr(message, "calls", ())) for message in transcript.messages) == calls
     assert not noted(transcript, "answer no call")
+
+
+def said(role, text, uuid, parent, **more):
+    return {"type": role, "uuid": uuid, "parentUuid": parent, "message": {"role": role, "content": text}, **more}
+
+
+def test_claude_code_keeps_an_opening_summary_attachments_and_a_rewind_to_the_start(read):
+    attached = {"type": "file", "filename": "a.py", "content": {"file": {"content": "A = 1"}}}
+    transcript = read(
+        said("user", "We chose tea.", "1", None, isCompactSummary=True),
+        said("user", "Read @a.py", "2", "1"),
+        {"type": "attachment", "uuid": "3", "attachment": attached},
+        said("assistant", "API Error: 529", "4", "3", isApiErrorMessage=True),
+        said("user", "Afresh", "5", None),
+    )
+    assert [kind for kind, _ in outline(transcript)] == [
+        "notice",
+        "request",
+        "notice",
+        "assistant",
+        "notice",
+        "request",
+    ]
+    assert "tea" in transcript.messages[0].text and "A = 1" in transcript.messages[2].text
+    assert transcript.messages[3].finish == "interrupted"
+
+
+def test_what_a_pi_user_kept_from_the_model_stays_out(read):
+    private = {"role": "bashExecution", "command": "cat .env", "output": "hunter2", "excludeFromContext": True}
+    transcript = read(*({"type": "message", "message": m} for m in ({"role": "user", "content": "Hi"}, private)))
+    assert outline(transcript) == [("request", "Hi")] and noted(transcript, "kept from the model") == 1
+
+
+def test_a_damaged_chat_image_is_marked_and_bare_base64_is_a_pdf(read):
+    parts = [{"image_url": {"url": "data:image/png;base64,iVBOR..."}}, {"file": {"file_data": "JVBERi0xLjQK"}}]
+    mark, pdf = read({"role": "user", "content": parts}).messages[0].parts
+    assert "no data" in mark.text and (pdf.media_type, pdf.data) == ("application/pdf", b"%PDF-1.4\n")

@@ -1,8 +1,12 @@
 """Retries, timeouts, connections and secrets, which all three providers share."""
 
+import gzip
+import re
+import socketserver
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 
 import anyio
 import httpx
@@ -273,3 +277,48 @@ def test_a_bad_option_is_refused_at_once(options, complaint):
 def test_httpx_is_not_imported_until_a_request_is_made():
     code = "import sys, foldline.providers as p; p.from_name('ollama:x'); sys.exit('httpx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@contextmanager
+def raw_server(answer):
+    """Gives `answer` to each request as soon as a little of it has come, and hangs up."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            head = b"".join(iter(self.rfile.readline, b"\r\n"))
+            self.rfile.read(min(int(re.search(rb"content-length: (\d+)", head)[1]), 10_000))
+            self.wfile.write(answer)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_address[1]}/v1"
+        yield OpenAIChat("m", base_url=url, context_window=1000, max_retries=0)
+        server.shutdown()
+
+
+async def test_a_large_upload_that_the_server_cuts_off_counts_as_too_many_bytes():
+    with raw_server(b"") as provider:
+        assert (await failure(provider)).kind == "connection"
+        with pytest.raises(ProviderError) as raised:
+            await provider.generate(Request([user("x" * 18_000_000)]), lambda delta: None)
+    assert raised.value.kind == "bytes"
+
+
+async def test_a_compressed_stream_is_read():
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncontent-encoding: gzip\r\n\r\n"
+    with raw_server(head + gzip.compress(HI + END)) as provider:
+        assert (await provider.generate(Request([user("Hi")]), lambda delta: None)).text == "Hi"
+
+
+async def test_an_error_whose_body_is_cut_short_is_known_by_its_status():
+    with raw_server(b"HTTP/1.1 401 No\r\ncontent-length: 99\r\n\r\n{") as provider:
+        assert (await failure(provider)).kind == "auth"
+
+
+async def test_a_malformed_proxy_setting_is_named_and_not_quoted(monkeypatch):
+    with FakeChat() as fake:
+        monkeypatch.setenv("http_proxy", fake.url.replace("//", "//127.0.0.1:hunter2/x@"))
+        monkeypatch.setenv("no_proxy", "")
+        error = await failure(fake.provider(context_window=1000))
+    assert "HTTP_PROXY" in str(error) and "hunter2" not in str(error)
+    assert error.__suppress_context__
