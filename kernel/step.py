@@ -74,7 +74,9 @@ class Step:
         session, budget = self.session, self.budget
         load, marks = await measure(session, budget)
         for _ in range(4):
-            if load <= marks.high or not self.setup.agent.policy.automatic:
+            latest = self.job.turn.context_compaction_outcome
+            let_down = latest and latest.kind == "failed" and load <= budget.usable  # Once in a turn is enough.
+            if load <= marks.high or let_down or not self.setup.agent.policy.automatic:
                 break
             fold, mine = await self._fold(trigger)
             load, marks = await measure(session, budget)

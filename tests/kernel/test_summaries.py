@@ -205,3 +205,15 @@ async def test_whatever_a_review_raises_is_a_failed_summary():
         raise asyncio.CancelledError
 
     assert (await fold(Model(), policy=CompactionPolicy(review=review)))[0].reason == "summarizer_failed"
+
+
+async def test_a_turn_waits_only_once_for_a_summarizer_that_fails():
+    async def fails_then_hangs(span):
+        return await (gate() if model.asked else broken(span))
+
+    gate, model = Gate(SUMMARY), Model([call("read", tokens=1)] * 3)
+    policy = CompactionPolicy(high_water=1000)
+    async with kernel_for(model, read, summarizer=fails_then_hangs, policy=policy) as kernel:
+        await kernel.import_messages("s", chatter(30))
+        assert (await kernel.process_turn("s", "Go")).status == "completed"
+        gate.open()
