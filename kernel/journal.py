@@ -74,10 +74,10 @@ class Journal:
             # In a turn, any failure calls for a fresh look at the store. Before one, a stale view can still catch up.
             self.sound = isinstance(error, HeadMoved) and any(isinstance(event, TurnStarted) for event in events)
             raise
+        if bulk and not turn_id:
+            return stamped  # The view catches up with an import if and when it is needed.
         self.head, self.sound = Head(rows[-1].seq, rows[-1].digest), False
-        if bulk:
-            self.view = View()  # An import is read back if and when it is needed.
-        elif any(map(self._changes_checkpoint, stamped)):
+        if any(map(self._changes_checkpoint, stamped)):
             with suppress(FoldlineError):  # The write stands, and whoever needs the view next will meet the error.
                 self.view, self.sound = await load_view(self.log, self.head), True
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import KW_ONLY, dataclass, field
@@ -139,7 +140,8 @@ class _Connection:
             return await stack.enter_async_context(mcp.Client(transport))
         command, *arguments = map(str, server.target)
         process = mcp.StdioServerParameters(command=command, args=arguments, env=dict(server.env or {}), cwd=server.cwd)
-        return await stack.enter_async_context(mcp.Client(process))
+        # A process needs a real file, and notebooks and test runners replace `sys.stderr` with one that is not.
+        return await stack.enter_async_context(mcp.Client(mcp.stdio_client(process, sys.__stderr__ or sys.stderr)))
 
     async def _list(self, client: Client) -> list[Tool]:
         server, parse = self.server, codec_for(dict[str, Any]).decode

@@ -14,7 +14,7 @@ from foldline.runtime import (
     TurnEnded,
     UserMessage,
 )
-from support.model import Gate, Model, call, kernel_for, logged, read, words
+from support.model import Gate, Model, call, chatter, kernel_for, logged, read, words
 
 pytestmark = pytest.mark.anyio
 
@@ -286,3 +286,12 @@ async def test_a_crowd_of_turns_all_run_at_once():
             for number in range(300):
                 group.start_soon(kernel.process_turn, f"s{number}", "Go")
         assert len(await kernel.list_sessions(limit=1000)) == gate.calls == 300
+
+
+async def test_large_imports_one_after_another_all_reach_the_next_request():
+    async with kernel_for(model := Model()) as kernel:
+        await kernel.process_turn("s", "First")
+        for _ in range(3):
+            await kernel.import_messages("s", chatter(600, 2))
+        await kernel.process_turn("s", "Last")
+    assert len(model.asked[-1].messages) == 3603
