@@ -42,7 +42,7 @@ class Rig:
         self.spec = self.cluster.url if self.cluster else str(folder / "sessions.db")
         self._path = folder / "notes"
         self._file = stack.enter_context(self._path.open("a+b"))
-        self._notes = defaultdict(list)
+        self._notes, self._unfinished = defaultdict(list), b""
         self.facts = Counter()
 
     def start(self, seed, method, *arguments):
@@ -62,10 +62,8 @@ class Rig:
 
     def notes(self):
         """All that the workers have written down so far, by kind."""
-        for line in self._file.readlines():
-            if not line.endswith(b"\n"):
-                self._file.seek(-len(line), 1)
-                break
+        *lines, self._unfinished = (self._unfinished + self._file.read()).split(b"\n")
+        for line in lines:
             kind, *fields = json.loads(line[max(line.rfind(b'["'), 0) :])  # A kill can cut the note before short.
             self._notes[kind].append(fields)
         return self._notes
