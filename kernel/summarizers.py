@@ -108,7 +108,7 @@ class ModelSummarizer:
             else:
                 reason, defect = ("malformed_summary", problem) if summary else ("empty_summary", "it had no text")
             if complaint:
-                raise SummaryRejected(defect, reason)
+                raise SummaryRejected(defect if reason == "malformed_summary" else "", reason)
             complaint = defect
             span.report("repairing")
 
