@@ -128,6 +128,7 @@ class View:
         self.instructions, self.tools = self._setup()
         self._memo: dict[str, Any] = {}
         self.messages, self.sizes = [], []
+        self._user_sizes: dict[int, Size] = {}
         self.text_bytes = self.guess = self.weight = self._text_tokens = 0
         self._uncounted: list[Size] = []
         self.setup = size_of_setup(self.instructions, self.tools)
@@ -146,6 +147,8 @@ class View:
         size = size or size_of(message)
         self.messages.insert(index, message)
         self.sizes.insert(index, size)
+        if isinstance(message, UserMessage):
+            self._user_sizes[message.seq] = size
         self._tally(size)
 
     def _tally(self, size: Size) -> None:
@@ -238,11 +241,4 @@ class View:
         return [self.setup, *self.standing_sizes()]
 
     def standing_sizes(self) -> list[Size]:
-        wanted = self.state.standing().keys()
-        sizes: list[Size] = []
-        for index in range(len(self.messages) - 1, -1, -1):
-            if len(sizes) == len(wanted):
-                break
-            if self.messages[index].seq in wanted:
-                sizes.append(self.sizes[index])
-        return sizes
+        return [self._user_sizes[seq] for seq in self.state.standing() if seq in self._user_sizes]
