@@ -79,7 +79,9 @@ class Monitor:
                 try:
                     await self._look(look)
                 except Exception as error:  # The runner measures too before any request that may not fit.
-                    tracing.log(logging.ERROR, "monitor_failed", session_id=self._session.id, error=repr(error))
+                    tracing.log(
+                        logging.ERROR, "monitor_failed", session_id=self._session.id, error=type(error).__name__
+                    )
                 del look
                 self._pending -= 1
                 if self.resting and not self._pending:
