@@ -27,8 +27,8 @@ from foldline.runtime import (
     UserMessage,
     count_tokens,
 )
-from foldline.runtime.intake import mend_history
-from foldline.runtime.ledger import render_ledger
+from foldline.runtime.ledger.render import render_ledger
+from foldline.runtime.log.normalize import mend_history
 
 CALLS = 30
 

@@ -25,7 +25,7 @@ from foldline.runtime import (
     UserMessage,
     count_tokens,
 )
-from foldline.runtime.summary import HEADINGS
+from foldline.runtime.compaction.prompt import HEADINGS
 
 PHASES = ("streaming", "in a tool", "folding", "committing")
 WINDOW = 3000

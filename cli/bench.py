@@ -14,9 +14,10 @@ from typing import Any, cast
 
 import anyio
 
-from ..kernel import Agent, RuntimeKernel, Store
-from ..runtime.provider import Provider, model_name
-from ..runtime.updates import TextDelta
+from foldline.kernel import Agent, RuntimeKernel, Store
+from foldline.runtime.provider import Provider, model_name
+from foldline.runtime.updates import TextDelta
+
 from .opening import required_provider, scratch_store
 from .terminal import note, out, out_json, progress
 from .wording import counted

@@ -7,11 +7,12 @@ from argparse import Namespace
 
 from prompt_toolkit.application import in_terminal
 
-from ..kernel import FoldlineError, RuntimeKernel, Store
-from ..runtime.events import Event, UserMessage
-from ..runtime.ledger import shorten
-from ..runtime.provider import model_name
-from ..runtime.updates import FoldEnded, FoldProgress
+from foldline.kernel import FoldlineError, RuntimeKernel, Store
+from foldline.runtime.ledger.render import shorten
+from foldline.runtime.log.events import Event, UserMessage
+from foldline.runtime.provider import model_name
+from foldline.runtime.updates import FoldEnded, FoldProgress
+
 from .conversation import Conversation, fold_notice, session_for, store_for, unfinished
 from .editing import fold
 from .exits import Exit

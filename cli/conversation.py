@@ -8,12 +8,13 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from ..kernel import NotFound, PendingApproval, RuntimeKernel, Store, Turn
-from ..kernel.ids import check_id
-from ..kernel.stores import open_store
-from ..runtime.events import AssistantMessage, CompactionFailed, Event, ToolResult
-from ..runtime.ledger import shorten
-from ..runtime.updates import FoldEnded, FoldProgress, TextDelta, TextReset, ThinkingDelta, Update
+from foldline.kernel import NotFound, PendingApproval, RuntimeKernel, Store, Turn
+from foldline.kernel.ids import check_id
+from foldline.kernel.stores import open_store
+from foldline.runtime.ledger.render import shorten
+from foldline.runtime.log.events import AssistantMessage, CompactionFailed, Event, ToolResult
+from foldline.runtime.updates import FoldEnded, FoldProgress, TextDelta, TextReset, ThinkingDelta, Update
+
 from .keyboard import Keyboard, stoppable
 from .opening import all_sessions, existing_store
 from .reply import MarkdownReply, PlainReply

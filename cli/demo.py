@@ -12,14 +12,15 @@ from pathlib import Path
 
 from rich.text import Text
 
-from .. import runtime
-from ..kernel import Agent, RuntimeKernel, Store, ToolError
-from ..providers import ScriptedProvider
-from ..runtime.events import AssistantMessage, CheckpointRecorded, Message, ResultsPruned, ToolResult
-from ..runtime.ledger import shorten
-from ..runtime.plain import arguments_of
-from ..runtime.provider import Provider
-from ..runtime.size import size_of
+from foldline import runtime
+from foldline.kernel import Agent, RuntimeKernel, Store, ToolError
+from foldline.providers import ScriptedProvider
+from foldline.runtime.ledger.render import shorten
+from foldline.runtime.log.events import AssistantMessage, CheckpointRecorded, Message, ResultsPruned, ToolResult
+from foldline.runtime.provider import Provider
+from foldline.runtime.sizing.size import size_of
+from foldline.runtime.view.text import arguments_of
+
 from .demo_model import reply_to
 from .exits import Exit
 from .opening import length_of, required_provider, scratch_store
@@ -31,7 +32,9 @@ _FILES = 16
 _RULE = "Only read files. Never change one."
 _INSTRUCTIONS = "Read one file at a time, and say in a sentence what it is for. Search the history for what is gone."
 _CONSTANT = re.compile(r"^([A-Z][A-Z_]+) = ([\d_.]+)", re.MULTILINE)
-_SOURCES = {f"runtime/{path.name}": path for path in sorted(Path(runtime.__file__).parent.glob("[a-z]*.py"))}
+_SOURCES = {
+    f"{path.parent.name}/{path.name}": path for path in sorted(Path(runtime.__file__).parent.glob("*/[a-z]*.py"))
+}
 
 
 def read_file(path: str) -> str:

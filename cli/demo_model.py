@@ -7,10 +7,10 @@ import re
 import anyio
 import msgspec
 
-from ..runtime.content import ToolCall
-from ..runtime.events import AssistantMessage, ToolResult, UserMessage
-from ..runtime.provider import Request
-from ..runtime.summary import HEADINGS
+from foldline.runtime.compaction.prompt import HEADINGS
+from foldline.runtime.log.content import ToolCall
+from foldline.runtime.log.events import AssistantMessage, ToolResult, UserMessage
+from foldline.runtime.provider import Request
 
 _PATH = re.compile(r"\b\w+/\w+\.py\b")
 _DEFINED = re.compile(r"^(?:async def|def|class) ([A-Za-z]\w*)", re.MULTILINE)

@@ -10,7 +10,8 @@ from pkgutil import resolve_name
 
 import anyio
 
-from ..kernel import CorruptLog, FoldlineError, NotFound, SessionBusy
+from foldline.kernel import CorruptLog, FoldlineError, NotFound, SessionBusy
+
 from .exits import Exit
 from .terminal import complain
 from .transcripts import TranscriptError

@@ -7,10 +7,11 @@ from argparse import Namespace
 
 from msgspec.structs import asdict
 
-from ..kernel import Agent, RuntimeKernel
-from ..runtime.checkpoint import ContextCompactionOutcome
-from ..runtime.provider import model_name
-from ..runtime.updates import FoldProgress
+from foldline.kernel import Agent, RuntimeKernel
+from foldline.runtime.log.checkpoint import ContextCompactionOutcome
+from foldline.runtime.provider import model_name
+from foldline.runtime.updates import FoldProgress
+
 from .exits import Exit
 from .opening import beside, existing_session, provider_from
 from .terminal import note, out, out_json, progress

@@ -15,12 +15,13 @@ from typing import Any
 
 import anyio
 
-from ..kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
-from ..kernel.errors import describe
-from ..kernel.ids import check_id
-from ..kernel.stores import SQLiteStore, open_store
-from ..providers import from_name
-from ..providers.http_provider import HTTPProvider
+from foldline.kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
+from foldline.kernel.errors import describe
+from foldline.kernel.ids import check_id
+from foldline.kernel.stores import SQLiteStore, open_store
+from foldline.providers import from_name
+from foldline.providers.http_provider import HTTPProvider
+
 from .terminal import progress
 
 

@@ -10,9 +10,10 @@ from typing import IO
 import anyio
 from msgspec.structs import asdict
 
-from ..kernel import Context, CorruptLog, Hit, RuntimeKernel
-from ..kernel.log import PAGE
-from ..runtime.events import Event
+from foldline.kernel import Context, CorruptLog, Hit, RuntimeKernel
+from foldline.kernel.history.reader import PAGE
+from foldline.runtime.log.events import Event
+
 from .opening import all_sessions, beside, existing_session, existing_store
 from .terminal import note, out, out_json, progress, safe_json
 from .wording import body_of, counted, fullness, kind_of, local_time, title_of

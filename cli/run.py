@@ -7,7 +7,8 @@ from argparse import Namespace
 
 from anyio import to_thread
 
-from ..kernel import RuntimeKernel, TurnFailed
+from foldline.kernel import RuntimeKernel, TurnFailed
+
 from .conversation import Conversation, fold_notice, session_for, store_for, unfinished
 from .exits import Exit
 from .keyboard import Keyboard

@@ -13,9 +13,10 @@ from typing import IO
 
 from anyio import to_thread
 
-from ..kernel import Audit, CorruptLog, InvalidCall, RuntimeKernel
-from ..kernel.ids import check_id
-from ..kernel.stores import open_store
+from foldline.kernel import Audit, CorruptLog, InvalidCall, RuntimeKernel
+from foldline.kernel.ids import check_id
+from foldline.kernel.stores import open_store
+
 from .opening import existing_session, length_of
 from .reading import events_between, write_array
 from .terminal import note, out, out_json, progress, safe_json

@@ -6,8 +6,8 @@ from datetime import datetime
 
 import msgspec
 
-from ..runtime.content import Media, Text, Thinking, ToolCall
-from ..runtime.events import (
+from foldline.runtime.log.content import Media, Text, Thinking, ToolCall
+from foldline.runtime.log.events import (
     AgentConfigured,
     AssistantMessage,
     CheckpointRecorded,
@@ -18,7 +18,7 @@ from ..runtime.events import (
     ToolResult,
     UserMessage,
 )
-from ..runtime.turn import outcome_of
+from foldline.runtime.turn import outcome_of
 
 Fold = CheckpointRecorded | ResultsPruned | CompactionFailed
 

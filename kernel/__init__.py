@@ -1,20 +1,21 @@
 """Sessions, their actors, and what they are made to work with."""
 
-from ..runtime.errors import CorruptLog, FoldlineError, ProviderError, SummaryRejected
-from ..runtime.turn import PendingApproval, Turn
+from foldline.runtime.errors import CorruptLog, FoldlineError, ProviderError, SummaryRejected
+from foldline.runtime.turn import PendingApproval, Turn
+
 from .agent import Agent
-from .audit import Audit
-from .context import ToolContext
+from .compaction.summarizers import ExtractiveSummarizer, ModelSummarizer
 from .errors import ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy, TurnFailed
+from .history.audit import Audit
+from .history.reader import EventRefused
+from .history.replay import Context
+from .history.search import Hit
 from .kernel import RuntimeKernel
-from .log import EventRefused
-from .mcp import MCPServer
-from .replay import Context
-from .search import Hit
 from .stores import SessionInfo, Store, StoreError
-from .summarizers import ExtractiveSummarizer, ModelSummarizer
-from .tools import Tool, ToolError, tool
-from .turns import TurnStream
+from .tools.context import ToolContext
+from .tools.mcp import MCPServer
+from .tools.tool import Tool, ToolError, tool
+from .turn.stream import TurnStream
 
 __all__ = [
     "Agent",

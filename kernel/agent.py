@@ -7,16 +7,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..runtime.content import clean
-from ..runtime.display import RECALL_TOOLS
-from ..runtime.policy import CompactionPolicy
-from ..runtime.provider import Provider
-from ..runtime.span import Summarizer
-from .context import ToolContext
-from .mcp import MCPServer
-from .schema import codec_for
-from .summarizers import ModelSummarizer
-from .tools import Tool, tool
+from foldline.runtime.compaction.policy import CompactionPolicy
+from foldline.runtime.compaction.summarizer import Summarizer
+from foldline.runtime.log.content import clean
+from foldline.runtime.provider import Provider
+from foldline.runtime.view.render import RECALL_TOOLS
+
+from .compaction.summarizers import ModelSummarizer
+from .tools.context import ToolContext
+from .tools.mcp import MCPServer
+from .tools.schema import codec_for
+from .tools.tool import Tool, tool
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from decimal import Decimal
 
-from ..runtime.content import NO_USAGE, Usage
-from ..runtime.events import AgentConfigured, AssistantMessage, SubagentStarted, UsageRecorded
+from foldline.runtime.log.content import NO_USAGE, Usage
+from foldline.runtime.log.events import AgentConfigured, AssistantMessage, SubagentStarted, UsageRecorded
+
 from .errors import NotFound
-from .log import Log
+from .history.reader import LogReader
 
 
-async def cost_of(log: Log, turn_id: str | None) -> Decimal:
+async def cost_of(log: LogReader, turn_id: str | None) -> Decimal:
     """Each request is priced on its own, since prices can depend on a request's size."""
     total, model = Decimal(), ""
     async for page in log.pages(1, (await log.head()).count):
@@ -24,7 +25,7 @@ async def cost_of(log: Log, turn_id: str | None) -> Decimal:
             elif isinstance(event, UsageRecorded) and event.source != "subagent":
                 total += price(event.usage, event.model)
             elif isinstance(event, SubagentStarted) and len(event.session_id) > len(log.session_id):
-                total += await cost_of(Log(log.store, event.session_id), None)
+                total += await cost_of(LogReader(log.store, event.session_id), None)
     return total
 
 

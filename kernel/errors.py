@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import anyio
-
-from ..runtime.errors import FoldlineError
-from ..runtime.turn import Turn
+from foldline.runtime.errors import FoldlineError
+from foldline.runtime.turn import Turn
 
 
 class TurnFailed(FoldlineError):
@@ -42,22 +38,3 @@ def closed() -> InvalidCall:
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, FoldlineError) else f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-@contextmanager
-def contained() -> Iterator[None]:
-    """Turn whatever a user's code raises into one plain `Exception`, unless it is a real cancellation or Ctrl-C."""
-    try:
-        yield
-    except BaseException as error:
-        cancelled = anyio.current_effective_deadline() == float("-inf")
-        first = error
-        while isinstance(first, BaseExceptionGroup):
-            first = first.exceptions[0]
-        if isinstance(first, Exception):
-            raise first from first.__cause__
-        if isinstance(first, KeyboardInterrupt | GeneratorExit):
-            raise
-        if cancelled and isinstance(first, anyio.get_cancelled_exc_class()):
-            raise
-        raise RuntimeError(f"it raised {describe(first)}") from error

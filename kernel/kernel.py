@@ -13,31 +13,35 @@ import anyio
 from anyio import to_thread
 from msgspec.structs import replace
 
-from ..runtime.chat import from_chat, to_chat
-from ..runtime.checkpoint import ContextCompactionOutcome
-from ..runtime.content import Usage, clean
-from ..runtime.events import Event, Message, UserKind
-from ..runtime.intake import Prompt, mend_history, said
-from ..runtime.span import Summarizer
-from ..runtime.turn import Output, Turn
-from ..runtime.updates import Update
-from ..runtime.view import View
-from . import edits, lineage, replay, turns
-from .actor import Session
+from foldline.runtime.compaction.summarizer import Summarizer
+from foldline.runtime.log.checkpoint import ContextCompactionOutcome
+from foldline.runtime.log.content import Usage, clean
+from foldline.runtime.log.events import Event, Message, UserKind
+from foldline.runtime.log.normalize import Prompt, mend_history, user_message
+from foldline.runtime.log.openai_chat import from_chat, to_chat
+from foldline.runtime.turn import Output, Turn
+from foldline.runtime.updates import Update
+from foldline.runtime.view.view import View
+
 from .agent import Agent
-from .audit import Audit, audit, check_whole_log
 from .cost import cost_of
 from .errors import InvalidCall, NotFound
-from .feed import Feed
-from .follow import follow, is_owned
+from .history import fork as lineage
+from .history import replay
+from .history.audit import Audit, audit, check_whole_log
+from .history.reader import LogReader
+from .history.search import Hit, search
 from .ids import check_id, new_id
-from .log import Log
-from .pool import Pool
-from .schema import codec_for
-from .search import Hit, search
+from .session import edits
+from .session.actor import Session
+from .session.feed import Feed
+from .session.follow import follow, is_owned
+from .session.messages import Append, Compact, Delete, Fold, Job, inside, refuse_self_wait
+from .session.registry import Pool
 from .stores import SessionInfo, Store, open_store
-from .turns import ResumeOptions, TurnOptions, TurnStream
-from .work import Append, Compact, Delete, Fold, Job, inside, refuse_self_wait
+from .tools.schema import codec_for
+from .turn import stream as turns
+from .turn.stream import ResumeOptions, TurnOptions, TurnStream
 
 
 class RuntimeKernel:
@@ -274,8 +278,8 @@ class RuntimeKernel:
             raise InvalidCall("The kernel is not open. Use it inside `async with`.")
         return self._live
 
-    def _log(self, session_id: str, *, strict: bool = False) -> Log:
-        return Log(self._pool.store, check_id(session_id, "session id"), strict=strict)
+    def _log(self, session_id: str, *, strict: bool = False) -> LogReader:
+        return LogReader(self._pool.store, check_id(session_id, "session id"), strict=strict)
 
     @contextmanager
     def _session(self, session_id: str) -> Iterator[Session]:
@@ -316,7 +320,7 @@ class RuntimeKernel:
         return logged
 
     async def _stand(self, session_id: str, text: str, kind: UserKind) -> int:
-        message = said(text, kind)
+        message = user_message(text, kind)
         with self._session(session_id) as session:
             agent = session.job.agent if session.job else self.agent
             setup = await self._pool.equip(agent, with_servers=False) if agent else None

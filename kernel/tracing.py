@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from ..runtime.content import Usage
-from ..runtime.events import AssistantMessage
-from ..runtime.provider import Emit, Provider, Request, model_name
+from foldline.runtime.log.content import Usage
+from foldline.runtime.log.events import AssistantMessage
+from foldline.runtime.provider import Emit, Provider, Request, model_name
 
 Annotate = Callable[[Mapping[str, Any]], None]
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import structs
 
-from ..runtime.checkpoint import NativeState
-from ..runtime.content import Content, Media, Opaque, ReplyPart, Text, Thinking, ToolCall, Usage
-from ..runtime.errors import ProviderError
-from ..runtime.events import AssistantMessage, Message, ToolResult
-from ..runtime.provider import Emit, Request
-from ..runtime.tokens import count_tokens
+from foldline.runtime.errors import ProviderError
+from foldline.runtime.log.checkpoint import NativeState
+from foldline.runtime.log.content import Content, Media, Opaque, ReplyPart, Text, Thinking, ToolCall, Usage
+from foldline.runtime.log.events import AssistantMessage, Message, ToolResult
+from foldline.runtime.provider import Emit, Request
+from foldline.runtime.sizing.tokens import count_tokens
+
 from .anthropic_stream import MessagesReader
 from .body import Json
 from .discovery import Served

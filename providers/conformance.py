@@ -14,11 +14,11 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 import anyio
 from msgspec import structs
 
-from ..runtime.content import Media, Text, ToolCall, ToolSpec, as_content
-from ..runtime.errors import FoldlineError, ProviderError
-from ..runtime.events import AssistantMessage, Message, ToolResult, UserMessage
-from ..runtime.provider import CompactingProvider, Provider, Request
-from ..runtime.updates import Delta, TextDelta, TextReset
+from foldline.runtime.errors import FoldlineError, ProviderError
+from foldline.runtime.log.content import Media, Text, ToolCall, ToolSpec, as_content
+from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
+from foldline.runtime.provider import CompactingProvider, Provider, Request
+from foldline.runtime.updates import Delta, TextDelta, TextReset
 
 Check = Callable[[Provider], Awaitable[None]]
 

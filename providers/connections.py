@@ -20,7 +20,7 @@ import anyio.lowlevel
 import httpcore
 import httpx
 
-from ..runtime.errors import ProviderError
+from foldline.runtime.errors import ProviderError
 
 MAX_RESPONSE_BYTES = 256 * 2**20  # 128,000 tokens, each in an event of its own, take about 40 MB.
 _MAX_ERROR_BYTES = _LARGE_BYTES = 2**20

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from ..runtime.errors import ProviderError
+from foldline.runtime.errors import ProviderError
 
 if TYPE_CHECKING:
     from .endpoint import Endpoint

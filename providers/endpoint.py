@@ -15,9 +15,10 @@ import httpx
 import msgspec
 from httpx_sse import EventSource
 
-from ..runtime.errors import ErrorKind, ProviderError
-from ..runtime.provider import Emit
-from ..runtime.updates import TextReset
+from foldline.runtime.errors import ErrorKind, ProviderError
+from foldline.runtime.provider import Emit
+from foldline.runtime.updates import TextReset
+
 from .connections import FAILURES, SILENCE, Answer, Connections, UploadCut, UsersClient
 from .failures import classify_error
 from .reader import ErrorEvent, Reader

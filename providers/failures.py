@@ -11,8 +11,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..runtime.content import clean
-from ..runtime.errors import ErrorKind, ProviderError
+from foldline.runtime.errors import ErrorKind, ProviderError
+from foldline.runtime.log.content import clean
+
 from . import wordings
 from .wordings import figure, plain
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
-from ..runtime.errors import ProviderError
-from ..runtime.events import AssistantMessage, Finish, Message
-from ..runtime.provider import Emit, Limits, Request
+from foldline.runtime.errors import ProviderError
+from foldline.runtime.log.events import AssistantMessage, Finish, Message
+from foldline.runtime.provider import Emit, Limits, Request
+
 from .body import Body, Json
 from .discovery import Served, ask_server
 from .media import REFUSED_THROUGH, sendable, set_media_aside

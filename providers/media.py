@@ -6,9 +6,9 @@ import re
 
 from msgspec import structs
 
-from ..runtime.content import Content, Media, Text
-from ..runtime.events import AssistantMessage, Message, UserMessage
-from ..runtime.provider import Request
+from foldline.runtime.log.content import Content, Media, Text
+from foldline.runtime.log.events import AssistantMessage, Message, UserMessage
+from foldline.runtime.provider import Request
 
 REFUSED_THROUGH = "media refused through"  # In a request's memo: how many messages are sent without their media.
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from ..runtime.chat import chat_call, chat_content
-from ..runtime.content import Content, Media, Opaque, Text, Thinking
-from ..runtime.events import AssistantMessage, Message, ToolResult, UserMessage
-from ..runtime.provider import Request
+from foldline.runtime.log.content import Content, Media, Opaque, Text, Thinking
+from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
+from foldline.runtime.log.openai_chat import chat_call, chat_content
+from foldline.runtime.provider import Request
+
 from .body import Json
 from .http_provider import NO_TEXT, HTTPProvider, Quirk
 from .openai_chat_stream import ChatReader

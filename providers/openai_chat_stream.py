@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..runtime.content import Opaque, ReplyPart, Text, Thinking, ToolCall, Usage, clean
-from ..runtime.events import Finish
-from ..runtime.updates import TextDelta, ThinkingDelta
+from foldline.runtime.log.content import Opaque, ReplyPart, Text, Thinking, ToolCall, Usage, clean
+from foldline.runtime.log.events import Finish
+from foldline.runtime.updates import TextDelta, ThinkingDelta
+
 from .body import Json
 from .reader import ErrorEvent, Reader, decode, to_json
 

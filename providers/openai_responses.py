@@ -10,13 +10,14 @@ import anyio.to_thread
 import msgspec
 from msgspec import Struct, structs
 
-from ..runtime.chat import data_url
-from ..runtime.checkpoint import NativeState
-from ..runtime.content import Content, Opaque, Text, Thinking, ToolCall, Usage
-from ..runtime.errors import ProviderError
-from ..runtime.events import AssistantMessage, Finish, Message, UserMessage
-from ..runtime.provider import Request
-from ..runtime.tokens import count_tokens
+from foldline.runtime.errors import ProviderError
+from foldline.runtime.log.checkpoint import NativeState
+from foldline.runtime.log.content import Content, Opaque, Text, Thinking, ToolCall, Usage
+from foldline.runtime.log.events import AssistantMessage, Finish, Message, UserMessage
+from foldline.runtime.log.openai_chat import data_url
+from foldline.runtime.provider import Request
+from foldline.runtime.sizing.tokens import count_tokens
+
 from .body import Json
 from .http_provider import HTTPProvider, Quirk
 from .openai_responses_stream import ResponsesReader, ResponsesUsage, texts_of

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..runtime.content import NO_USAGE, ReplyPart, clean
-from ..runtime.events import Finish
-from ..runtime.updates import Delta, TextDelta, ThinkingDelta
+from foldline.runtime.log.content import NO_USAGE, ReplyPart, clean
+from foldline.runtime.log.events import Finish
+from foldline.runtime.updates import Delta, TextDelta, ThinkingDelta
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 import anyio.lowlevel
 from msgspec import structs
 
-from ..runtime.content import NO_USAGE, Content, Media, Opaque, ReplyPart, Text, Thinking, ToolCall, Usage
-from ..runtime.errors import ProviderError
-from ..runtime.events import AssistantMessage, Message
-from ..runtime.provider import Emit, Limits, Request
-from ..runtime.tokens import count_tokens
-from ..runtime.updates import TextDelta, ThinkingDelta
+from foldline.runtime.errors import ProviderError
+from foldline.runtime.log.content import NO_USAGE, Content, Media, Opaque, ReplyPart, Text, Thinking, ToolCall, Usage
+from foldline.runtime.log.events import AssistantMessage, Message
+from foldline.runtime.provider import Emit, Limits, Request
+from foldline.runtime.sizing.tokens import count_tokens
+from foldline.runtime.updates import TextDelta, ThinkingDelta
 
 Reply = str | ReplyPart | Sequence[str | ReplyPart] | AssistantMessage | Exception
 Script = Iterable[Reply] | Callable[[Request], Reply | Awaitable[Reply]]

@@ -1,12 +1,20 @@
 """The pure core: data in, data out, with no I/O, task or clock."""
 
-from .budget import exceeds_high_water
-from .chat import from_chat, to_chat
-from .checkpoint import ContextCompactionOutcome, Coverage, HistoryCompactCheckpoint, NativeState
-from .content import Media, Opaque, Text, Thinking, ToolCall, ToolSpec, Usage
-from .display import as_text
+from .compaction.budget import exceeds_high_water
+from .compaction.planner import (
+    CompactionPlan,
+    Projection,
+    apply_history_compact,
+    build_history_compact_checkpoint,
+    plan_history_compaction,
+)
+from .compaction.policy import CompactionPolicy
+from .compaction.prefix import select_safe_compaction_prefix
+from .compaction.summarizer import Span, Summarizer
 from .errors import CorruptLog, FoldlineError, ProviderError, SummaryRejected
-from .events import (
+from .log.checkpoint import ContextCompactionOutcome, Coverage, HistoryCompactCheckpoint, NativeState
+from .log.content import Media, Opaque, Text, Thinking, ToolCall, ToolSpec, Usage
+from .log.events import (
     AgentConfigured,
     ApprovalAnswered,
     ApprovalRequested,
@@ -18,7 +26,9 @@ from .events import (
     LimitLearned,
     Message,
     ResultsPruned,
+    Rewound,
     SubagentStarted,
+    SummaryImported,
     ThinkingDropped,
     ToolResult,
     TurnEnded,
@@ -26,22 +36,14 @@ from .events import (
     UsageRecorded,
     UserMessage,
 )
-from .ledger import Ledger
-from .planner import (
-    CompactionPlan,
-    Projection,
-    apply_history_compact,
-    build_history_compact_checkpoint,
-    plan_history_compaction,
-)
-from .policy import CompactionPolicy
-from .prefix import select_safe_compaction_prefix
-from .provider import Emit, Limits, Provider, Request
-from .size import estimate_next_request_tokens
-from .span import Span, Summarizer
-from .tokens import count_tokens
+from .log.ledger import Ledger
+from .log.openai_chat import from_chat, to_chat
+from .provider import Emit, Limits, ModelSettings, Provider, Request
+from .sizing.size import estimate_next_request_tokens
+from .sizing.tokens import count_tokens
 from .turn import PendingApproval, Turn
 from .updates import FoldEnded, FoldProgress, FoldStarted, TextDelta, TextReset, ThinkingDelta, Update
+from .view.render import as_text
 
 __all__ = [
     "AgentConfigured",
@@ -68,6 +70,7 @@ __all__ = [
     "Limits",
     "Media",
     "Message",
+    "ModelSettings",
     "NativeState",
     "Opaque",
     "PendingApproval",
@@ -76,9 +79,11 @@ __all__ = [
     "ProviderError",
     "Request",
     "ResultsPruned",
+    "Rewound",
     "Span",
     "SubagentStarted",
     "Summarizer",
+    "SummaryImported",
     "SummaryRejected",
     "Text",
     "TextDelta",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
-from .checkpoint import NativeState
-from .content import ToolSpec, Usage
-from .events import AssistantMessage, Message
+from .errors import ProviderError
+from .log.checkpoint import NativeState
+from .log.content import ToolSpec, Usage
+from .log.events import AssistantMessage, Message
 from .updates import Delta
 
 Emit = Callable[[Delta], None]
@@ -21,6 +22,20 @@ class Limits(Struct, frozen=True, gc=False):
     context_window: int
     max_output_tokens: int | None = None
     max_request_bytes: int = 20_000_000
+    price_step: int | None = None  # Above this many input tokens, a request is charged at a higher rate.
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a model should answer. A field that is `None` is left to the provider."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_output_tokens: int | None = None
+
+    def over(self, base: ModelSettings | None) -> ModelSettings:
+        """These settings, with those of `base` for the fields that they leave unset."""
+        chosen = {name: value for name, value in structs.asdict(self).items() if value is not None}
+        return structs.replace(base, **chosen) if base else self
 
 
 class Request(Struct, frozen=True):
@@ -40,6 +55,10 @@ class Request(Struct, frozen=True):
     max_output_tokens: int | None = None
     native: NativeState | None = None  # Stands before `messages`.
     memo: dict[str, Any] = field(default_factory=dict)
+    purpose: Literal["turn", "summary"] = "turn"
+    settings: ModelSettings | None = None  # The agent's and the turn's. A summary has none.
+    output_schema: str | None = None  # The JSON Schema that the final answer must match. The messages state it too.
+    cache_key: str = ""  # The same for all of a session's requests. It does not reveal the session's id.
 
 
 class Provider(Protocol):
@@ -63,6 +82,17 @@ class Provider(Protocol):
 class CompactingProvider(Protocol):
     async def compact(self, request: Request, focus: str | None) -> tuple[NativeState, Usage]:
         """Compact all of `request` into state that can stand in for it, or raise `ProviderError`."""
+
+
+@runtime_checkable
+class ProviderChain(Protocol):
+    """Stands for several providers. The kernel asks it which one to use before each request."""
+
+    def current(self) -> Provider:
+        """The provider that should take the next request."""
+
+    def record(self, provider: Provider, error: ProviderError | None) -> bool:
+        """Take note of how a call to `provider` went. After an error, say whether another provider should be tried."""
 
 
 def model_name(provider: Provider) -> str:

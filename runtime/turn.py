@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from typing_extensions import TypeVar
 
-from .checkpoint import ContextCompactionOutcome
-from .content import NO_USAGE, ToolCall, Usage
-from .events import (
+from .log.checkpoint import ContextCompactionOutcome
+from .log.content import NO_USAGE, ToolCall, Usage
+from .log.events import (
     ApprovalAnswered,
     ApprovalRequested,
     AssistantMessage,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from .checkpoint import ContextCompactionOutcome, Trigger
-from .events import Event
+from .log.checkpoint import ContextCompactionOutcome, Trigger
+from .log.events import Event
 
 
 class _Update(Struct, frozen=True, gc=False, tag_field="type"):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ...runtime.events import AssistantMessage, CheckpointRecorded, Event, ResultsPruned
-from ...runtime.view import View
-from ..wording import Fold
+from foldline.cli.wording import Fold
+from foldline.runtime.log.events import AssistantMessage, CheckpointRecorded, Event, ResultsPruned
+from foldline.runtime.view.view import View
 
 
 class Step(Struct, frozen=True, gc=False):

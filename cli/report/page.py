@@ -11,10 +11,11 @@ from typing import Any
 
 import jinja2
 
-from ...kernel import Audit, CorruptLog
-from ...runtime.events import AgentConfigured, CheckpointRecorded, Event, Message, ResultsPruned
-from ..terminal import safe
-from ..wording import TRIGGERS, body_of, counted, fold_line, kind_of, summary_of, title_of
+from foldline.cli.terminal import safe
+from foldline.cli.wording import TRIGGERS, body_of, counted, fold_line, kind_of, summary_of, title_of
+from foldline.kernel import Audit, CorruptLog
+from foldline.runtime.log.events import AgentConfigured, CheckpointRecorded, Event, Message, ResultsPruned
+
 from .history import History, Shrink, trace
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...runtime.content import Usage
-from ...runtime.events import AssistantMessage, Finish, Message, ToolResult, UserKind, UserMessage
+from foldline.runtime.log.content import Usage
+from foldline.runtime.log.events import AssistantMessage, Finish, Message, ToolResult, UserKind, UserMessage
+
 from .blocks import Fields, blocks_of, content_of, counts, optional, reply_of, required
 from .transcript import Draft
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ...runtime.content import Content, Media, ReplyPart, Text, Thinking, ToolCall, as_content
+from foldline.runtime.log.content import Content, Media, ReplyPart, Text, Thinking, ToolCall, as_content
+
 from .transcript import Draft
 
 T = TypeVar("T")

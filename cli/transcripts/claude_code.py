@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ...runtime.events import AssistantMessage, UserKind, UserMessage
+from foldline.runtime.log.events import AssistantMessage, UserKind, UserMessage
+
 from .anthropic import from_anthropic
 from .blocks import Fields, blocks_of, content_of, optional, required, time_of
 from .transcript import Draft

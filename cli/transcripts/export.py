@@ -6,7 +6,8 @@ from typing import Any, get_args
 
 import msgspec
 
-from ...runtime.events import Event, Message
+from foldline.runtime.log.events import Event, Message
+
 from .source import Record, Source
 from .transcript import Transcript
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...runtime.chat import from_chat, from_data_url
-from ...runtime.content import Thinking, ToolCall
-from ...runtime.events import AssistantMessage, Message, UserMessage
+from foldline.runtime.log.content import Thinking, ToolCall
+from foldline.runtime.log.events import AssistantMessage, Message, UserMessage
+from foldline.runtime.log.openai_chat import from_chat, from_data_url
+
 from .anthropic import from_anthropic, is_anthropic
 from .blocks import Fields, as_text, blocks_of, no_data, optional, reply_of, required, unknown
 from .transcript import Draft

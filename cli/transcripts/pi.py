@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ...runtime.content import Text, Usage
-from ...runtime.events import AssistantMessage, Finish, Message, ToolResult, UserMessage
+from foldline.runtime.log.content import Text, Usage
+from foldline.runtime.log.events import AssistantMessage, Finish, Message, ToolResult, UserMessage
+
 from .blocks import Fields, content_of, counts, optional, reply_of, required, time_of
 from .transcript import Draft
 

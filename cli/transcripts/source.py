@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...runtime.content import clean
-from ...runtime.errors import FoldlineError
+from foldline.runtime.errors import FoldlineError
+from foldline.runtime.log.content import clean
 
 MAX_BYTES = 1_000_000_000
 MAX_DEPTH = 100

@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...runtime.content import ReplyPart, Text
-from ...runtime.events import AssistantMessage, Event, Message, ToolResult, UserMessage
+from foldline.runtime.log.content import ReplyPart, Text
+from foldline.runtime.log.events import AssistantMessage, Event, Message, ToolResult, UserMessage
 
 Format = Literal["openai-chat", "anthropic", "claude-code", "pi", "swe-agent", "foldline"]
 

@@ -6,8 +6,8 @@ import os
 import re
 
 from .base import EMPTY, Blob, Head, HeadMoved, Row, SessionInfo, Store, StoreError
-from .postgres import PostgresStore
-from .sqlite import SQLiteStore
+from .postgres.store import PostgresStore
+from .sqlite.store import SQLiteStore
 
 __all__ = [
     "EMPTY",

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ...runtime.errors import FoldlineError
+from foldline.runtime.errors import FoldlineError
 
 FORMAT = 1  # The version of the tables. See docs/stored-format.md.
 

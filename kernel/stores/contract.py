@@ -14,7 +14,8 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from ...runtime.chain import link
+from foldline.runtime.log.chain import link
+
 from .base import EMPTY, Blob, Head, HeadMoved, Row, Store
 
 __all__ = ["CHECKS", "chained", "extend", "opened", "run_check"]

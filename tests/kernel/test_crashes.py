@@ -8,7 +8,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from foldline.kernel import InvalidCall, NotFound, RuntimeKernel, SessionBusy, actor
+from foldline.kernel import InvalidCall, NotFound, RuntimeKernel, SessionBusy
+from foldline.kernel.session import actor
 from foldline.runtime import ToolResult, TurnEnded
 from support.crashes import clerk, processes, runs, start, survives
 from support.postgres import server_programs

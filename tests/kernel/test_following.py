@@ -58,7 +58,7 @@ async def test_a_reader_can_leave_and_rejoin_in_the_middle_of_a_reply():
 
 
 async def test_another_kernel_can_read_and_follow_a_busy_session_but_not_write(tmp_path, monkeypatch):
-    monkeypatch.setattr("foldline.kernel.actor.BUSY_SECONDS", 0.02)
+    monkeypatch.setattr("foldline.kernel.session.actor.BUSY_SECONDS", 0.02)
     gate, model = Gate(), Model([call("wait")])
     async with kernel_for(model, gate.tool, store=tmp_path / "db") as one:
         turn = await one.start_turn("s", "Go")

@@ -4,9 +4,10 @@ import re
 import anyio
 import pytest
 
-from foldline.kernel.log import Log, seal
-from foldline.kernel.search import catch_up_index, read_page, search, search_page
-from foldline.kernel.stores.sqlite import SQLiteStore
+from foldline.kernel.history.reader import LogReader, seal
+from foldline.kernel.history.search import catch_up_index, search
+from foldline.kernel.stores.sqlite.store import SQLiteStore
+from foldline.kernel.tools.recall import read_page, search_page
 from foldline.runtime import TurnStarted, count_tokens
 from support.history import asks, numbered, says, uses
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.anyio
 async def log():
     store = SQLiteStore(":memory:")
     await store.open()
-    yield Log(store, "s")
+    yield LogReader(store, "s")
     await store.aclose()
 
 

@@ -255,7 +255,7 @@ async def test_sessions_are_listed_in_pages_and_an_unknown_one_is_named():
 
 
 async def test_an_idle_actor_that_was_dropped_comes_back(monkeypatch):
-    monkeypatch.setattr("foldline.kernel.pool.MAX_IDLE", 1)
+    monkeypatch.setattr("foldline.kernel.session.registry.MAX_IDLE", 1)
     async with kernel_for(model := Model()) as kernel:
         for session in "abcabc":
             await kernel.process_turn(session, f"I am {session}")

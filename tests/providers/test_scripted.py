@@ -2,7 +2,7 @@ import pytest
 
 from foldline.providers import ScriptedProvider
 from foldline.runtime import ProviderError, Request, Text, Thinking, ThinkingDelta, Usage
-from foldline.runtime.events import AssistantMessage
+from foldline.runtime.log.events import AssistantMessage
 from support.fake_calls import CALL, shown, user
 
 pytestmark = pytest.mark.anyio

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foldline.runtime import AssistantMessage, ToolCall, TurnStarted, count_tokens
-from foldline.runtime.extract import extend_ledger
-from foldline.runtime.ledger import Ledger, render_ledger
+from foldline.runtime.ledger.extract import extend_ledger
+from foldline.runtime.ledger.render import render_ledger
+from foldline.runtime.log.ledger import Ledger
 from support.history import asks, numbered, says, uses
 
 
@@ -140,7 +141,7 @@ def test_a_long_run_of_one_thing_leaves_the_rest_intact(unit):
 
 def test_it_does_not_depend_on_the_hash_seed():
     script = (
-        "from foldline.runtime import from_chat, extract;"
+        "from foldline.runtime import from_chat; from foldline.runtime.ledger import extract;"
         "text = ' '.join(f'dir_{n}/file_{n}.py a.bC{n}' for n in range(300));"
         "print(extract.extend_ledger(None, from_chat([{'role': 'user', 'content': text}]), 300))"
     )

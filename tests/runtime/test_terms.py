@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foldline.runtime.terms import index_terms, parts_of, place_in, query_keys, simplify, terms_for
+from foldline.runtime.search.terms import index_terms, parts_of, place_in, query_keys, simplify, terms_for
 
 
 def has_exact_terms(text, query):

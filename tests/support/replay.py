@@ -5,7 +5,7 @@ from itertools import islice
 
 from foldline.kernel import Tool, ToolError
 from foldline.runtime import AssistantMessage, ToolResult, ToolSpec, UserMessage
-from foldline.runtime.intake import mend_history
+from foldline.runtime.log.normalize import mend_history
 
 
 class Replay:

@@ -7,8 +7,9 @@ from select import select
 import anyio
 import pytest
 
-from foldline.kernel.stores import EMPTY, HeadMoved, PostgresStore, StoreError, postgres_server
+from foldline.kernel.stores import EMPTY, HeadMoved, PostgresStore, StoreError
 from foldline.kernel.stores.contract import chained, extend, opened
+from foldline.kernel.stores.postgres import server as postgres_server
 from support.postgres import Cluster, scratch_database, server_programs, sql
 
 pytestmark = pytest.mark.anyio

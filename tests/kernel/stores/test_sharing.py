@@ -130,6 +130,6 @@ def test_a_store_is_taken_as_it_is_and_other_objects_are_refused():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "foldline.kernel.stores.postgres_server", raising=False)
+    monkeypatch.delitem(sys.modules, "foldline.kernel.stores.postgres.server", raising=False)
     with pytest.raises(StoreError, match=r"foldline\[postgres\]"):
         open_store("postgres://127.0.0.1/db")

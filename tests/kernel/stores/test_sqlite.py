@@ -5,8 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from foldline.kernel.stores import SQLiteStore, StoreError, sqlite_file
+from foldline.kernel.stores import SQLiteStore, StoreError
 from foldline.kernel.stores.contract import extend, opened
+from foldline.kernel.stores.sqlite import file as sqlite_file
 
 pytestmark = pytest.mark.anyio
 

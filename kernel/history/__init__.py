@@ -1,0 +1,1 @@
+"""Reads, writes, audits and searches a session's stored log."""

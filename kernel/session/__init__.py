@@ -1,0 +1,1 @@
+"""A session's actor, the messages that it takes, and the registry of live actors."""

@@ -1,0 +1,1 @@
+"""Tools: from functions, from MCP servers, and the two that recall history."""

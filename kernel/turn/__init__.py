@@ -1,0 +1,1 @@
+"""The turn runner: the child that asks the model and runs its calls."""

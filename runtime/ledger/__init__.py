@@ -1,0 +1,1 @@
+"""The part of a checkpoint that code writes, with no model."""

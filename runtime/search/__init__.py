@@ -1,0 +1,1 @@
+"""Turns text into search terms, and ranks what is found."""
