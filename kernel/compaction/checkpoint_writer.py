@@ -17,11 +17,12 @@ from foldline.kernel.session.messages import Fold
 from foldline.kernel.user_code import contained
 from foldline.runtime.compaction.budget import Budget
 from foldline.runtime.compaction.cut import FRAME_TOKENS, Cut
-from foldline.runtime.compaction.planner import author_of, build_history_compact_checkpoint, ledger_beside, ledger_share
+from foldline.runtime.compaction.planner import author_of, build_history_compact_checkpoint
 from foldline.runtime.compaction.summarizer import Span, awaited, summarize_span
 from foldline.runtime.errors import SummaryRejected
 from foldline.runtime.ledger.extract import extend_ledger
 from foldline.runtime.ledger.render import render_ledger
+from foldline.runtime.ledger.share import ledger_beside, ledger_share
 from foldline.runtime.log.checkpoint import Coverage, HistoryCompactCheckpoint
 from foldline.runtime.log.events import Message, ToolResult
 from foldline.runtime.log.ledger import Ledger
@@ -133,7 +134,7 @@ class Draft:
         summary = await summarize_span(span, _guarded(summarize), _guarded(review) if review else None)
         if len(summary) > frozen.limit * 32:
             raise SummaryRejected(f"it has {len(summary):,} characters", "summary_too_long")
-        text = ledger_beside(summary, self.ledger, share, frozen.limit - cut.kept - FRAME_TOKENS)
+        text = ledger_beside(summary, self.ledger, share, frozen.limit - cut.kept - FRAME_TOKENS, cut.room)
         checkpoint = self._build(summary, ledger_text=text, author=author_of(summarize))
         if (after := frozen.size_with(checkpoint)) > frozen.limit:
             reason = "no_gain" if after >= cut.before else "summary_too_long"

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from foldline.runtime.ledger.share import MAX_CHECKPOINT_TOKENS
 from foldline.runtime.log.events import AssistantMessage, ToolResult
 from foldline.runtime.sizing.size import Size, size_of, size_of_setup
 from foldline.runtime.view.view import View
@@ -14,7 +15,6 @@ from .budget import Budget
 from .prefix import safe_cuts
 
 FRAME_TOKENS = 64  # The checkpoint's own wording.
-_MAX_CHECKPOINT = 8000
 _TOKEN_BYTES = 7  # What a token of prose weighs on the wire, rounded up.
 
 
@@ -47,7 +47,7 @@ def choose_cut(view: View, budget: Budget, tail: int) -> Cut:
     standing_sizes = view.standing_sizes()
     floor = sum(map(load, [setup, *standing_sizes])) + FRAME_TOKENS
     low, soft, high = budget.marks_above(floor)
-    room = min(max((low - floor) // 2, low - floor - tail, min((soft - floor) // 2, 600)), _MAX_CHECKPOINT)
+    room = min(max((low - floor) // 2, low - floor - tail, min((soft - floor) // 2, 600)), MAX_CHECKPOINT_TOKENS)
 
     # A checkpoint covers a prefix of the log, and the view's order is not always the log's.
     standing, folded = view.state.standing(), view.checkpoint.coverage.boundary if view.checkpoint else 0

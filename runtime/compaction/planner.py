@@ -10,14 +10,13 @@ from msgspec import Struct
 
 from foldline.runtime.errors import SummaryRejected
 from foldline.runtime.ledger.extract import extend_ledger
-from foldline.runtime.ledger.render import render_ledger
+from foldline.runtime.ledger.share import ledger_beside, ledger_share
 from foldline.runtime.log.chain import digest_of
 from foldline.runtime.log.checkpoint import Coverage, HistoryCompactCheckpoint, NativeState
 from foldline.runtime.log.content import clean
 from foldline.runtime.log.events import Event, Message, UserMessage
 from foldline.runtime.log.ledger import Ledger
 from foldline.runtime.sizing.size import estimate_next_request_tokens
-from foldline.runtime.sizing.tokens import count_tokens
 from foldline.runtime.view.render import show_checkpoint
 
 from .cut import FRAME_TOKENS
@@ -101,18 +100,8 @@ def apply_history_compact(events: Sequence[Event], checkpoint: HistoryCompactChe
     return Projection([show_checkpoint(checkpoint), *carried, *events[boundary:]])
 
 
-def ledger_share(summarize: object, room: int) -> int:
-    """The part of a checkpoint's `room` that is kept for the ledger, unless the summary is itself the ledger."""
-    return 0 if getattr(summarize, "writes_ledger", False) else min(room // 3, 2000)
-
-
 def author_of(summarize: object) -> str:
     return str(getattr(summarize, "name", None) or getattr(summarize, "__name__", type(summarize).__name__))
-
-
-def ledger_beside(summary: str, ledger: Ledger, share: int, spare: int) -> str:
-    """The ledger's text, shortened if the summary has left less than twice its `share` of the `spare` tokens."""
-    return render_ledger(ledger, max(min(share, (spare - count_tokens(summary)) // 2), 0)) if share else ""
 
 
 async def plan_history_compaction(
@@ -179,7 +168,7 @@ async def plan_history_compaction(
         previous=previous,
         carried=carried,
         ledger=ledger,
-        ledger_text=ledger_beside(summary, ledger, share, spare - FRAME_TOKENS),
+        ledger_text=ledger_beside(summary, ledger, share, spare - FRAME_TOKENS, room),
         author=author_of(summarize),
         checkpoint_id=checkpoint_id,
     )
