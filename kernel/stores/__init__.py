@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from typing import cast
 
-from .base import EMPTY, Blob, Head, HeadMoved, Row, SessionInfo, Store, StoreError
+from .base import EMPTY, Blob, Head, HeadMoved, NotScrubbed, Rewrite, Row, SessionInfo, Store, StoreError
 from .postgres.store import PostgresStore
 from .sqlite.store import SQLiteStore
 
@@ -14,7 +15,9 @@ __all__ = [
     "Blob",
     "Head",
     "HeadMoved",
+    "NotScrubbed",
     "PostgresStore",
+    "Rewrite",
     "Row",
     "SQLiteStore",
     "SessionInfo",
@@ -32,7 +35,7 @@ def open_store(spec: str | os.PathLike[str] | Store) -> Store:
         return spec
     url = re.match(r"([A-Za-z][\w+.-]*)://", spec) if isinstance(spec, str) else None
     if not url:
-        return SQLiteStore(spec)
+        return cast(Store, SQLiteStore(spec))
     if url[1] in ("postgresql", "postgres"):
-        return PostgresStore(os.fspath(spec))
+        return cast(Store, PostgresStore(os.fspath(spec)))
     raise StoreError(f"No store has {url[1]}:// URLs. Give a SQLite file's path, ':memory:' or postgresql://...")
