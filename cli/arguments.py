@@ -17,7 +17,7 @@ exit codes: 0 done, 1 failed, 2 bad input, 3 not found, 4 damaged log, 5 session
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        from .terminal import safe
+        from foldline.cli.ui.terminal import safe
 
         super().error(safe(message))
 
@@ -66,49 +66,51 @@ def build_parser() -> ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 
-    sub = command("demo", "demo:demo", "watch a session outgrow its window", session=False, json=False, scratch=True)
+    sub = command(
+        "demo", "commands.demo:demo", "watch a session outgrow its window", session=False, json=False, scratch=True
+    )
     _model_options(sub, "a real model to use in place of the scripted one")
 
-    sub = command("chat", "chat:chat", "talk to a model or an agent", session=False, json=False)
+    sub = command("chat", "commands.chat:chat", "talk to a model or an agent", session=False, json=False)
     _turn_options(sub)
 
-    sub = command("run", "run:run", "take one turn and print the reply", session=False)
+    sub = command("run", "commands.run:run", "take one turn and print the reply", session=False)
     sub.add_argument("prompt", metavar="PROMPT", help="what to say, or - to read it from standard input")
     _turn_options(sub)
 
-    command("sessions", "reading:sessions", "list the sessions in a store", session=False)
+    command("sessions", "commands.reading:sessions", "list the sessions in a store", session=False)
 
-    sub = command("show", "reading:show", "print a session's log, folded or not")
+    sub = command("show", "commands.reading:show", "print a session's log, folded or not")
     start = sub.add_mutually_exclusive_group()
     start.add_argument("--after", type=count, default=0, metavar="EVENT", help="start after this event")
     start.add_argument("--last", type=positive, metavar="N", help="start N events from the end")
     sub.add_argument("--limit", type=positive, metavar="N", help="print at most N events")
 
-    sub = command("context", "reading:context", "print what the model sees, or saw")
+    sub = command("context", "commands.reading:context", "print what the model sees, or saw")
     sub.add_argument("--at", type=positive, metavar="EVENT", help="as it was after this event")
 
-    sub = command("compact", "editing:compact", "fold a session now")
+    sub = command("compact", "commands.editing:compact", "fold a session now")
     sub.add_argument("--focus", metavar="TEXT", help="what a model's summary should give most room to")
     _model_options(sub, "the model that writes the summary (default: none, so the extractive summarizer does)")
 
-    sub = command("search", "reading:search", "search a session's whole history")
+    sub = command("search", "commands.reading:search", "search a session's whole history")
     sub.add_argument("query", nargs="+", metavar="QUERY", help="words, a phrase, a path or an id")
     sub.add_argument("--limit", type=positive, default=5, metavar="N", help="how many hits (default: 5)")
 
-    command("verify", "reading:verify", "audit a session's hash chain and checkpoints")
+    command("verify", "commands.reading:verify", "audit a session's hash chain and checkpoints")
 
-    sub = command("fork", "editing:fork", "copy a session, whole or up to an event")
+    sub = command("fork", "commands.editing:fork", "copy a session, whole or up to an event")
     sub.add_argument("new_session", metavar="NEW", help="the copy's id")
     sub.add_argument("--at", type=positive, metavar="EVENT", help="the last event to copy")
 
-    sub = command("delete", "editing:delete", "remove a session for good")
+    sub = command("delete", "commands.editing:delete", "remove a session for good")
     sub.add_argument("-y", "--yes", action="store_true", help="do not ask first")
 
-    sub = command("import", "transfer:import_", "make a session from a transcript or an export")
+    sub = command("import", "commands.transfer:import_", "make a session from a transcript or an export")
     sub.add_argument("file", metavar="FILE", help="OpenAI Chat, Anthropic, Claude Code, pi, SWE-agent or Foldline")
     sub.add_argument("--append", action="store_true", help="add to the session if it exists")
 
-    sub = command("export", "transfer:export", "write a session out as JSON", json=False)
+    sub = command("export", "commands.transfer:export", "write a session out as JSON", json=False)
     sub.add_argument("-o", "--output", default="-", metavar="FILE", help="where to (default: standard output)")
     sub.add_argument(
         "--format",
@@ -118,10 +120,10 @@ def build_parser() -> ArgumentParser:
     )
     sub.add_argument("--json", action="store_true", help="write events as one JSON array, not as JSON Lines")
 
-    sub = command("report", "transfer:report", "write a session's report as one HTML page")
+    sub = command("report", "commands.transfer:report", "write a session's report as one HTML page")
     sub.add_argument("-o", "--output", required=True, metavar="FILE", help="where to, or - for standard output")
 
-    sub = command("bench", "bench:bench", "time turns on your own endpoint", session=False, scratch=True)
+    sub = command("bench", "commands.bench:bench", "time turns on your own endpoint", session=False, scratch=True)
     sub.add_argument("--turns", type=positive, default=10, metavar="N", help="turns to time (default: 10)")
     sub.add_argument("--history", type=count, default=0, metavar="N", help="messages to start with (default: 0)")
     _model_options(sub, "the model to time (default: $FOLDLINE_MODEL)", from_environment=True)

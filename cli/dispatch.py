@@ -10,10 +10,10 @@ from pkgutil import resolve_name
 
 import anyio
 
+from foldline.cli.ui.terminal import complain
 from foldline.kernel import CorruptLog, FoldlineError, NotFound, SessionBusy
 
 from .exits import Exit
-from .terminal import complain
 from .transcripts import TranscriptError
 
 _CODES = (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from foldline.cli.wording import Fold
+from foldline.cli.ui.wording import Fold
 from foldline.runtime.log.events import AssistantMessage, CheckpointRecorded, Event, ResultsPruned
 from foldline.runtime.view.view import View
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import jinja2
 
-from foldline.cli.terminal import safe
-from foldline.cli.wording import TRIGGERS, body_of, counted, fold_line, kind_of, summary_of, title_of
+from foldline.cli.ui.terminal import safe
+from foldline.cli.ui.wording import TRIGGERS, body_of, counted, fold_line, kind_of, summary_of, title_of
 from foldline.kernel import Audit, CorruptLog
 from foldline.runtime.log.events import AgentConfigured, CheckpointRecorded, Event, Message, ResultsPruned
 

@@ -10,13 +10,13 @@ from typing import IO
 import anyio
 from msgspec.structs import asdict
 
+from foldline.cli.ui.terminal import note, out, out_json, progress, safe_json
+from foldline.cli.ui.wording import body_of, counted, fullness, kind_of, local_time, title_of
 from foldline.kernel import Context, CorruptLog, Hit, RuntimeKernel
 from foldline.kernel.history.reader import PAGE
 from foldline.runtime.log.events import Event
 
 from .opening import all_sessions, beside, existing_session, existing_store
-from .terminal import note, out, out_json, progress, safe_json
-from .wording import body_of, counted, fullness, kind_of, local_time, title_of
 
 _STYLES = {"user": "bold cyan", "assistant": "bold green", "result": "bold blue", "error": "bold red"}
 

@@ -14,13 +14,13 @@ from typing import Any, cast
 
 import anyio
 
+from foldline.cli.ui.terminal import note, out, out_json, progress
+from foldline.cli.ui.wording import counted
 from foldline.kernel import Agent, RuntimeKernel, Store
 from foldline.runtime.provider import Provider, model_name
 from foldline.runtime.updates import TextDelta
 
 from .opening import required_provider, scratch_store
-from .terminal import note, out, out_json, progress
-from .wording import counted
 
 _PARTS = ("model", "tools", "store", "runtime")
 _INSTRUCTIONS = "For each request, call lookup once with the key that it names. Then answer in one short sentence."

@@ -7,14 +7,14 @@ from argparse import Namespace
 
 from anyio import to_thread
 
+from foldline.cli.exits import Exit
+from foldline.cli.ui.conversation import Conversation, fold_notice, unfinished
+from foldline.cli.ui.keyboard import Keyboard
+from foldline.cli.ui.terminal import note, out_json
+from foldline.cli.ui.wording import Fold
 from foldline.kernel import RuntimeKernel, TurnFailed
 
-from .conversation import Conversation, fold_notice, session_for, store_for, unfinished
-from .exits import Exit
-from .keyboard import Keyboard
-from .opening import agent_from, length_of, open_kernel
-from .terminal import note, out_json
-from .wording import Fold
+from .opening import agent_from, length_of, open_kernel, session_for, store_for
 
 
 async def run(args: Namespace) -> Exit:

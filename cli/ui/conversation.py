@@ -2,40 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
-from argparse import Namespace
 from typing import Any
 
-from foldline.kernel import NotFound, PendingApproval, RuntimeKernel, Store, Turn
-from foldline.kernel.ids import check_id
-from foldline.kernel.stores import open_store
+from foldline.kernel import PendingApproval, RuntimeKernel, Turn
 from foldline.runtime.ledger.render import shorten
 from foldline.runtime.log.events import AssistantMessage, CompactionFailed, Event, ToolResult
 from foldline.runtime.updates import FoldEnded, FoldProgress, TextDelta, TextReset, ThinkingDelta, Update
 
 from .keyboard import Keyboard, stoppable
-from .opening import all_sessions, existing_store
 from .reply import MarkdownReply, PlainReply
 from .terminal import note
 from .wording import Fold, counted, fold_line
 
 _WIDTH = 100  # Characters of a call's arguments or of a result.
-
-
-def store_for(args: Namespace) -> Store:
-    return existing_store(args.store) if args.latest else open_store(args.store)
-
-
-async def session_for(args: Namespace, kernel: RuntimeKernel) -> str:
-    if args.session is not None:
-        return check_id(args.session, "session id")
-    if not args.latest:
-        return f"{time.strftime('%Y%m%d-%H%M')}-{os.urandom(2).hex()}"
-    if not (found := await all_sessions(kernel)):
-        raise NotFound("The store has no session to continue.")
-    return max(found, key=lambda info: info.updated_at).session_id
 
 
 class Conversation:

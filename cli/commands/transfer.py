@@ -13,15 +13,15 @@ from typing import IO
 
 from anyio import to_thread
 
+from foldline.cli.transcripts import read_transcript
+from foldline.cli.ui.terminal import note, out, out_json, progress, safe_json
+from foldline.cli.ui.wording import counted
 from foldline.kernel import Audit, CorruptLog, InvalidCall, RuntimeKernel
 from foldline.kernel.ids import check_id
 from foldline.kernel.stores import open_store
 
 from .opening import existing_session, length_of
 from .reading import events_between, write_array
-from .terminal import note, out, out_json, progress, safe_json
-from .transcripts import read_transcript
-from .wording import counted
 
 
 async def import_(args: Namespace) -> None:
@@ -64,7 +64,7 @@ async def export(args: Namespace) -> None:
 
 
 async def report(args: Namespace) -> None:
-    from .report import render_report
+    from foldline.cli.report import render_report
 
     if args.json and args.output == "-":
         raise ValueError("The page and --json cannot share standard output. Give -o a file.")

@@ -7,20 +7,20 @@ from argparse import Namespace
 
 from prompt_toolkit.application import in_terminal
 
+from foldline.cli.exits import Exit
+from foldline.cli.ui.conversation import Conversation, fold_notice, unfinished
+from foldline.cli.ui.keyboard import Keyboard, stoppable
+from foldline.cli.ui.terminal import complain, note, out
+from foldline.cli.ui.wording import Fold, counted, fullness, gauge
 from foldline.kernel import FoldlineError, RuntimeKernel, Store
 from foldline.runtime.ledger.render import shorten
 from foldline.runtime.log.events import Event, UserMessage
 from foldline.runtime.provider import model_name
 from foldline.runtime.updates import FoldEnded, FoldProgress
 
-from .conversation import Conversation, fold_notice, session_for, store_for, unfinished
 from .editing import fold
-from .exits import Exit
-from .keyboard import Keyboard, stoppable
-from .opening import agent_from, beside, length_of, open_kernel
+from .opening import agent_from, beside, length_of, open_kernel, session_for, store_for
 from .reading import print_hits, size_line
-from .terminal import complain, note, out
-from .wording import Fold, counted, fullness, gauge
 
 _COMMANDS = {
     "/compact": ("[focus]", "fold the session now"),

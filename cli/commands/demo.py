@@ -13,6 +13,10 @@ from pathlib import Path
 from rich.text import Text
 
 from foldline import runtime
+from foldline.cli.demo_model import reply_to
+from foldline.cli.exits import Exit
+from foldline.cli.ui.terminal import console_on, out, safe
+from foldline.cli.ui.wording import Fold, counted, fold_line, gauge
 from foldline.kernel import Agent, RuntimeKernel, Store, ToolError
 from foldline.providers import ScriptedProvider
 from foldline.runtime.ledger.render import shorten
@@ -21,11 +25,7 @@ from foldline.runtime.provider import Provider
 from foldline.runtime.sizing.size import size_of
 from foldline.runtime.view.text import arguments_of
 
-from .demo_model import reply_to
-from .exits import Exit
 from .opening import length_of, required_provider, scratch_store
-from .terminal import console_on, out, safe
-from .wording import Fold, counted, fold_line, gauge
 
 WINDOW = 6000
 _FILES = 16

@@ -7,15 +7,15 @@ from argparse import Namespace
 
 from msgspec.structs import asdict
 
+from foldline.cli.exits import Exit
+from foldline.cli.ui.terminal import note, out, out_json, progress
+from foldline.cli.ui.wording import counted
 from foldline.kernel import Agent, RuntimeKernel
 from foldline.runtime.log.checkpoint import ContextCompactionOutcome
 from foldline.runtime.provider import model_name
 from foldline.runtime.updates import FoldProgress
 
-from .exits import Exit
 from .opening import beside, existing_session, provider_from
-from .terminal import note, out, out_json, progress
-from .wording import counted
 
 
 async def compact(args: Namespace) -> Exit:
@@ -60,7 +60,7 @@ async def delete(args: Namespace) -> Exit:
     async with existing_session(args) as (kernel, length):
         what = f"{args.session!r} and its {counted(length, 'event')}"
         if sys.stdin.isatty() and not args.yes:
-            from .keyboard import Keyboard
+            from foldline.cli.ui.keyboard import Keyboard
 
             if (await Keyboard().answer(f"Delete {what} for good? [y/N] ") or "").lower() not in ("y", "yes"):
                 note("Nothing was deleted.")

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 import tempfile
+import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -15,14 +16,13 @@ from typing import Any
 
 import anyio
 
+from foldline.cli.ui.terminal import progress
 from foldline.kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
 from foldline.kernel.errors import describe
 from foldline.kernel.ids import check_id
 from foldline.kernel.stores import SQLiteStore, open_store
 from foldline.providers import from_name
 from foldline.providers.http_provider import HTTPProvider
-
-from .terminal import progress
 
 
 def existing_store(spec: str) -> Store:
@@ -73,6 +73,20 @@ async def all_sessions(kernel: RuntimeKernel) -> list[SessionInfo]:
     while page := await kernel.list_sessions(after=found[-1].session_id if found else "", limit=1000):
         found += page
     return found
+
+
+def store_for(args: Namespace) -> Store:
+    return existing_store(args.store) if args.latest else open_store(args.store)
+
+
+async def session_for(args: Namespace, kernel: RuntimeKernel) -> str:
+    if args.session is not None:
+        return check_id(args.session, "session id")
+    if not args.latest:
+        return f"{time.strftime('%Y%m%d-%H%M')}-{os.urandom(2).hex()}"
+    if not (found := await all_sessions(kernel)):
+        raise NotFound("The store has no session to continue.")
+    return max(found, key=lambda info: info.updated_at).session_id
 
 
 @asynccontextmanager
