@@ -21,8 +21,7 @@ from foldline.kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionIn
 from foldline.kernel.errors import describe
 from foldline.kernel.ids import check_id
 from foldline.kernel.stores import SQLiteStore, open_store
-from foldline.providers import from_name
-from foldline.providers.http_provider import HTTPProvider
+from foldline.providers import HTTPProvider, from_name
 
 
 def existing_store(spec: str) -> Store:

@@ -8,16 +8,32 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 
-class _Part(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="type"):
+class _Part(Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True, tag_field="type"):
     pass
 
 
 class Text(_Part, frozen=True, tag="text"):
+    """Words from a user, a tool or a model.
+
+    Attributes:
+        text: The words.
+        labels: On a reply, a JSON object of what its API said of the text and wants back, such as OpenAI's `phase`.
+            Unlike thinking it outlives a fold, and any provider may see it, so each takes only the keys that it knows.
+    """
+
     text: str
+    labels: str = ""
 
 
 class Media(_Part, frozen=True, tag="media"):
-    """An image or a PDF. The log holds its hash, and the store holds `data` once, under that hash."""
+    """An image or a PDF. The log holds its hash, and the store holds `data` once, under that hash.
+
+    Attributes:
+        media_type: Such as `image/png` or `application/pdf`.
+        data: The file's bytes.
+        name: The file's name, if it has one.
+        sha256: The hash of `data`. The kernel fills it in.
+    """
 
     media_type: str
     data: bytes = b""
@@ -44,11 +60,19 @@ class Opaque(_Part, frozen=True, tag="opaque"):
 
 
 class ToolCall(_Part, frozen=True, tag="call"):
-    """`arguments` is the JSON text that the model wrote, valid or not."""
+    """A model's request to run a tool.
+
+    Attributes:
+        id: Pairs the call with its result.
+        name: The tool's name.
+        arguments: The JSON text that the model wrote, valid or not.
+        labels: As on `Text`. OpenAI's `namespace` is one.
+    """
 
     id: str
     name: str
     arguments: str = "{}"
+    labels: str = ""
 
 
 Content = Text | Media
@@ -64,10 +88,17 @@ class ToolSpec(Struct, frozen=True, gc=False):
 
 
 class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
-    """Tokens as a provider reported them.
+    """Tokens as a provider reported them. Two can be added with `+`.
 
-    `input_tokens` is the whole prompt, cached or not, and `output_tokens` includes reasoning.
-    What summarizers used is in the last two fields alone.
+    Attributes:
+        input_tokens: The whole prompt, cached or not.
+        output_tokens: The whole reply, with its reasoning.
+        cached_tokens: The part of the input that was read from a cache.
+        cache_write_tokens: The part of the input that was written to a cache.
+        reasoning_tokens: The part of the output that was thinking.
+        summarizer_input_tokens: What summarizers read. It is no part of `input_tokens`.
+        summarizer_output_tokens: What summarizers wrote. It is no part of `output_tokens`.
+        cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour, at a higher price.
     """
 
     input_tokens: int = 0
@@ -77,12 +108,14 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
     reasoning_tokens: int = 0
     summarizer_input_tokens: int = 0
     summarizer_output_tokens: int = 0
+    cache_write_1h_tokens: int = 0
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(*map(int.__add__, structs.astuple(self), structs.astuple(other)))
 
     @property
     def total_tokens(self) -> int:
+        """All input and output, the summarizers' included."""
         return self.input_tokens + self.output_tokens + self.summarizer_input_tokens + self.summarizer_output_tokens
 
 

@@ -12,7 +12,8 @@ import anyio
 import httpx
 import pytest
 
-from foldline.providers import OpenAIChat, endpoint
+from foldline.providers import OpenAIChat
+from foldline.providers.http import endpoint
 from foldline.runtime import ProviderError, Request, TextReset
 from support.fake_calls import CALL, ask, assistant, shown, user
 from support.fake_chat import FakeChat
@@ -100,7 +101,7 @@ async def test_a_server_that_lingers_after_its_last_event_is_not_waited_for(monk
 
 
 async def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr("foldline.providers.connections.MAX_RESPONSE_BYTES", 2**20)
+    monkeypatch.setattr("foldline.providers.http.connections.MAX_RESPONSE_BYTES", 2**20)
     with FakeChat([Stream([b"data: ", b"x" * 2**21])]) as fake:
         assert "limit of 1 MiB" in str(await failure(fake.provider()))
 

@@ -9,6 +9,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import structs
 
+from foldline.providers.base import NO_TEXT, HTTPProvider, Quirk
+from foldline.providers.http.body import Json
+from foldline.providers.http.discovery import Served
+from foldline.providers.vendors import vendor_at
 from foldline.runtime.errors import ProviderError
 from foldline.runtime.log.checkpoint import NativeState
 from foldline.runtime.log.content import Content, Media, Opaque, ReplyPart, Text, Thinking, ToolCall, Usage
@@ -16,11 +20,7 @@ from foldline.runtime.log.events import AssistantMessage, Message, ToolResult
 from foldline.runtime.provider import Emit, Request
 from foldline.runtime.sizing.tokens import count_tokens
 
-from .anthropic_stream import MessagesReader
-from .body import Json
-from .discovery import Served
-from .http_provider import NO_TEXT, HTTPProvider, Quirk
-from .vendors import vendor_at
+from .stream import MessagesReader
 
 _VERSION = "2026-10-21"
 _COMPACTION_BETA = "compact-2026-09-04"

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from foldline.providers.base import NO_TEXT, HTTPProvider, Quirk
+from foldline.providers.http.body import Json
 from foldline.runtime.log.content import Content, Media, Opaque, Text, Thinking
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
 from foldline.runtime.log.openai_chat import chat_call, chat_content
 from foldline.runtime.provider import Request
 
-from .body import Json
-from .http_provider import NO_TEXT, HTTPProvider, Quirk
-from .openai_chat_stream import ChatReader
+from .stream import ChatReader
 
 _QUIRKS = {
     "alternating_roles": Quirk(r"(?i)unexpected role 'user' after|roles must alternate|successive user", "mistral"),

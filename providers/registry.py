@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .anthropic import Anthropic
-from .http_provider import HTTPProvider
-from .openai_chat import OpenAIChat
-from .openai_responses import OpenAIResponses
+from .anthropic.provider import Anthropic
+from .base import HTTPProvider
+from .openai_chat.provider import OpenAIChat
+from .openai_responses.provider import OpenAIResponses
 from .vendors import VENDORS
 
 _FORMATS: dict[str, type[HTTPProvider]] = {

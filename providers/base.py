@@ -14,16 +14,16 @@ from foldline.runtime.errors import ProviderError
 from foldline.runtime.log.events import AssistantMessage, Finish, Message
 from foldline.runtime.provider import Emit, Limits, Request
 
-from .body import Body, Json
-from .discovery import Served, ask_server
-from .media import REFUSED_THROUGH, sendable, set_media_aside
-from .reader import Reader
+from .http.body import Body, Json
+from .http.discovery import Served, ask_server
+from .http.media import REFUSED_THROUGH, sendable, set_media_aside
+from .http.reader import Reader
 from .vendors import VENDORS, known_window, vendor_at
 
 if TYPE_CHECKING:
     import httpx
 
-    from .endpoint import Endpoint
+    from .http.endpoint import Endpoint
 
 NO_TEXT = "(empty)"  # Stands in where a server refuses an empty message.
 
@@ -135,7 +135,7 @@ class HTTPProvider(ABC):
 
     @functools.cached_property
     def _endpoint(self) -> Endpoint:
-        from .endpoint import Endpoint
+        from .http.endpoint import Endpoint
 
         if self._missing_variable:
             raise ProviderError(f"{self.name} needs a key. Set {self._missing_variable}, or pass api_key=.", "auth")

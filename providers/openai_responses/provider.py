@@ -10,6 +10,9 @@ import anyio.to_thread
 import msgspec
 from msgspec import Struct, structs
 
+from foldline.providers.base import HTTPProvider, Quirk
+from foldline.providers.http.body import Json
+from foldline.providers.http.reader import Reader, to_json
 from foldline.runtime.errors import ProviderError
 from foldline.runtime.log.checkpoint import NativeState
 from foldline.runtime.log.content import Content, Opaque, Text, Thinking, ToolCall, Usage
@@ -18,10 +21,7 @@ from foldline.runtime.log.openai_chat import data_url
 from foldline.runtime.provider import Request
 from foldline.runtime.sizing.tokens import count_tokens
 
-from .body import Json
-from .http_provider import HTTPProvider, Quirk
-from .openai_responses_stream import ResponsesReader, ResponsesUsage, texts_of
-from .reader import Reader, to_json
+from .stream import ResponsesReader, ResponsesUsage, texts_of
 
 _SMALLEST_CAP = 16
 _COMPACT_FIELDS = ("model", "reasoning", "service_tier", "prompt_cache_key", "safety_identifier")

@@ -15,12 +15,12 @@ import httpx
 import msgspec
 from httpx_sse import EventSource
 
+from foldline.providers.errors.classify import classify_error
 from foldline.runtime.errors import ErrorKind, ProviderError
 from foldline.runtime.provider import Emit
 from foldline.runtime.updates import TextReset
 
 from .connections import FAILURES, SILENCE, Answer, Connections, UploadCut, UsersClient
-from .failures import classify_error
 from .reader import ErrorEvent, Reader
 
 T = TypeVar("T")

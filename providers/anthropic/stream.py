@@ -10,12 +10,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from foldline.providers.http.body import Json
+from foldline.providers.http.reader import ErrorEvent, Reader, decode, to_json
 from foldline.runtime.log.content import NO_USAGE, Opaque, ReplyPart, Text, Thinking, ToolCall, Usage, clean
 from foldline.runtime.log.events import Finish
 from foldline.runtime.updates import TextDelta, ThinkingDelta
-
-from .body import Json
-from .reader import ErrorEvent, Reader, decode, to_json
 
 _FINISHES: dict[str, Finish] = {
     "max_tokens": "length",

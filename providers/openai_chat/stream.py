@@ -9,12 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from foldline.providers.http.body import Json
+from foldline.providers.http.reader import ErrorEvent, Reader, decode, to_json
 from foldline.runtime.log.content import Opaque, ReplyPart, Text, Thinking, ToolCall, Usage, clean
 from foldline.runtime.log.events import Finish
 from foldline.runtime.updates import TextDelta, ThinkingDelta
-
-from .body import Json
-from .reader import ErrorEvent, Reader, decode, to_json
 
 _FINISHES: dict[str, Finish] = {
     "length": "length",

@@ -8,13 +8,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from foldline.providers.http.body import Json
+from foldline.providers.http.reader import ErrorEvent, Reader, decode, to_json
+from foldline.providers.openai_chat.stream import TokenDetails, openai_usage
 from foldline.runtime.log.content import Opaque, ReplyPart, Text, Thinking, ToolCall, Usage, clean
 from foldline.runtime.log.events import Finish
 from foldline.runtime.updates import TextDelta, ThinkingDelta
-
-from .body import Json
-from .openai_chat_stream import TokenDetails, openai_usage
-from .reader import ErrorEvent, Reader, decode, to_json
 
 _SHOWN: dict[str, type[TextDelta | ThinkingDelta]] = {
     "response.output_text.delta": TextDelta,

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: `provider` writes requests, and `stream` reads replies."""

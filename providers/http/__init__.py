@@ -1,0 +1,1 @@
+"""HTTP for every provider: connections, event streams, retries, and request bodies that are encoded once."""

@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions API: `provider` writes requests, and `stream` reads replies."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API: `provider` writes requests, and `stream` reads replies."""
