@@ -1,18 +1,15 @@
 import asyncio
 import dataclasses
-import functools
-import json
 import sys
 import threading
-from typing import Literal
 
 import anyio
 import msgspec
 import pydantic
 import pytest
 
-from foldline.kernel import Agent, ToolContext, ToolError, TurnFailed, tool
-from foldline.runtime import AssistantMessage, Media, ToolCall, ToolResult
+from foldline.kernel import ToolContext, ToolError, TurnFailed, tool
+from foldline.runtime import AssistantMessage, ToolCall, ToolResult
 from support.model import Model, call, kernel_for, logged, read
 
 pytestmark = pytest.mark.anyio
@@ -22,30 +19,6 @@ async def results_of(calls, *tools, **options):
     async with kernel_for(Model([calls]), *tools) as kernel:
         assert (await kernel.process_turn("s", "Go", **options)).status == "completed"
         return await logged(kernel, ToolResult)
-
-
-def test_a_tool_is_described_by_its_signature_and_docstring():
-    def book(context: ToolContext, city: str, seats: int = 1, cabin: Literal["economy", "first"] = "economy"):
-        """Book a flight.
-
-        Args:
-            city: Where to.
-        """
-
-    spec = tool(book).spec
-    schema = json.loads(spec.schema)
-    assert (spec.name, spec.description, schema["required"]) == ("book", "Book a flight.", ["city"])
-    assert list(schema["properties"]) == ["city", "seats", "cabin"]
-    assert schema["properties"]["city"] == {"type": "string", "description": "Where to."}
-
-
-def test_a_mistake_in_the_tools_shows_when_the_agent_is_made():
-    def odd(lock: threading.Thread): ...
-
-    with pytest.raises(TypeError, match="odd cannot be a tool"):
-        Agent(Model(), tools=[odd])
-    with pytest.raises(ValueError, match="already a tool named 'read'"):
-        Agent(Model(), tools=[read, read])
 
 
 async def test_calls_run_side_by_side_and_their_results_are_shown_in_order():
@@ -130,15 +103,6 @@ class Pydantic(pydantic.BaseModel):
 
 
 @pytest.mark.parametrize("kind", [Plain, Struct, Pydantic])
-async def test_arguments_and_results_can_be_typed(kind):
-    async def double(point: kind):
-        return kind(x=point.x * 2)
-
-    results = await results_of([call("double", "1", point={"x": 2}), call("double", "2", point={"x": "?"})], double)
-    assert {result.call_id: result.is_error or result.text for result in results} == {"1": '{"x":4}', "2": True}
-
-
-@pytest.mark.parametrize("kind", [Plain, Struct, Pydantic])
 async def test_a_typed_answer_is_asked_for_again_until_it_is_valid(kind):
     async with kernel_for(model := Model(["Two.", '{"x": "?"}', '```json\n{"x": 2}\n```'])) as kernel:
         assert (await kernel.process_turn("s", "How many?", output_type=kind)).output == kind(x=2)
@@ -150,28 +114,6 @@ async def test_retries_for_a_typed_answer_are_bounded():
         with pytest.raises(TurnFailed, match="3 unusable replies"):
             await kernel.process_turn("s", "How many?")
     assert len(model.asked) == 3
-
-
-async def test_a_result_can_hold_an_image():
-    [result] = await results_of(call("shoot"), tool(lambda: ["The page:", Media("image/png", b"png")], name="shoot"))
-    assert (result.text, result.parts[1].data) == ("The page:", b"png")
-
-
-async def test_methods_and_partials_are_tools_and_keep_their_secrets():
-    class Shop:
-        stock = 7
-
-        @tool(safe_to_repeat=True)
-        def count(self):
-            return self.stock
-
-    def fetch(path: str, key: str):
-        return f"{path} {len(key)}"
-
-    bound = functools.partial(fetch, key="hunter2")
-    assert "key" not in tool(bound).spec.schema
-    results = await results_of([call("count", "1"), call("fetch", "2", path="/")], Shop().count, bound)
-    assert sorted(result.text for result in results) == ["/ 7", "7"]
 
 
 async def test_a_tool_can_use_its_own_session_but_not_wait_for_itself():

@@ -11,7 +11,7 @@ from support.model import Model, call, kernel_for, logged
 
 pytestmark = pytest.mark.anyio
 
-COMMAND = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_server.py")]
+COMMAND = [sys.executable, str(Path(__file__).parents[2] / "support" / "mcp_server.py")]
 
 
 @pytest.fixture
