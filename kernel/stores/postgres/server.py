@@ -1,248 +1,229 @@
-"""Connections to PostgreSQL: how they are made and remade, and the one that holds a process's locks."""
+"""One open store's dealings with its server. Each method blocks, makes one attempt, and ends by its deadline."""
 
 from __future__ import annotations
 
-import os
-import re
-import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import psycopg
 from psycopg import errors
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from psycopg_pool import ConnectionPool, PoolTimeout
 
-from foldline.kernel.stores.base import Append, Head, StoreError, check_format
-from foldline.kernel.stores.sqlite.ownership import lock_key
-from foldline.kernel.stores.worker import Unavailable
+from foldline.kernel.stores.base import Append, StoreError
 
-from . import tables
+from . import opening, schema, signals, statements
+from .address import Address, is_full, reason
+from .attempts import SILENCE, Attempt, Setback, Signal
+from .connections import TICK_SECONDS, Connection, Connections, Late, Link, in_background, promised
+from .ownership import Ownership
+from .pool import Pool
 
 T = TypeVar("T")
-Connection = psycopg.Connection[tuple[Any, ...]]
 
-POOL_SIZE = 4
-RECONNECT_SECONDS = 30.0
+_ANSWER_SECONDS = 2.0  # A statement that is sent just before its deadline still has this long.
+_BYTES_A_SECOND = 1_000_000  # A large append has longer, as if the network were this slow.
+_LISTENER_SECONDS = 2.0  # How long opening waits to be listening. A full server must not keep the store from opening.
+_REPAIR_SECONDS = 25.0
+_GONE_SECONDS = 60.0  # How long a worker that has had its time to come back is not waited for again.
 
-# Either end gives up on a silent peer after 25 s. That is what frees the sessions of a host that has died.
-_CLIENT_DEFAULTS: dict[str, Any] = {
-    "application_name": "foldline",
-    "connect_timeout": 10,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 25_000,
-}
-_SERVER_SETTINGS = """
-SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
-    ('tcp_keepalives_idle', '10'), ('tcp_keepalives_interval', '5'), ('tcp_keepalives_count', '3'),
-    ('tcp_user_timeout', '25000'), ('idle_session_timeout', '0'),
-    ('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on')),
-    ('default_transaction_isolation', 'read committed'),
-    -- Each statement has an index made for it. A plan made on old statistics would scan or sort a whole log instead.
-    ('enable_seqscan', 'off'), ('enable_sort', 'off'), ('jit', 'off')
-) AS ours (name, value) USING (name)
-"""
-
-
-class Address:
-    """A server's URL. Its `name` is fit to show."""
-
-    def __init__(self, url: str) -> None:
-        given: dict[str, Any] | None = None
-        with suppress(psycopg.Error, UnicodeError):  # Their messages quote the URL.
-            given = conninfo_to_dict(url)
-        # An unescaped @ or / in a password puts the rest of it in fields that errors show.
-        if given is None or re.match(r"[^/]*//([^/?]*@[^/?]*@|[^/?]*/[^?]*@)", url):
-            raise StoreError(
-                "The PostgreSQL URL is malformed. Write postgresql://user:password@host:port/database, "
-                "with any @, / or % in a part percent-encoded."
-            )
-        place = ":".join(given[part] for part in ("host", "port") if part in given)
-        self.name = f"postgresql://{place}/{given.get('dbname', '')}"
-        self.conninfo = make_conninfo(**_CLIENT_DEFAULTS | given | {"client_encoding": "utf8"})
-
-    def explain(self, error: Exception) -> StoreError:
-        advice: dict[type, str] = {
-            errors.DiskFull: " Nothing was written. Free some space and try again.",
-            errors.OutOfMemory: " If many turns run at once, raise the server's max_locks_per_transaction.",
-            errors.InsufficientPrivilege: " The role must own the schema foldline, or be allowed to create it.",
-        }
-        return StoreError(f"The store {self.name} failed: {_first_line(error)}.{advice.get(type(error), '')}")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]  # The later lines can quote a row.
-
-
-def _configure(db: Connection) -> None:
-    db.execute(_SERVER_SETTINGS)
+_BLOCKED = "another client holds a lock on its tables (see pg_stat_activity)"
 
 
 class Server:
-    """One open store's connections. Every method blocks.
+    """Locks, commits and signals use the main connection, which `ownership` keeps. All else uses the pool.
 
-    Locks and appends share one connection, which only the writer's thread uses. All else goes through the pool.
+    Attributes:
+        address: Where signals reach this store.
+        writable: Whether the store can be written to. If not, `open(primary=True)` tries to make it so.
     """
 
-    def __init__(self, address: Address) -> None:
-        self._address = address
-        self.wanted: set[str] = set()  # The event loop says which sessions to own, and `settle` makes it so.
-        self._held: set[str] = set()
-        self._db: Connection | None = None
-        self._down_since: float | None = None
-        self.closing = threading.Event()
-        # The pool's own retries back off for minutes, so it is made to give up early and is asked again.
-        self._pool = ConnectionPool(
-            address.conninfo,
-            kwargs={"autocommit": True},
-            configure=_configure,
-            open=False,
-            min_size=0,
-            max_size=POOL_SIZE,
-            num_workers=1,
-            timeout=1,
-            reconnect_timeout=1,
-        )
-        _servers.add(self)
+    def __init__(self, address: Address, deliver: Callable[[bytes], None]) -> None:
+        self._name = address.name
+        self._deliver = deliver
+        self._connections = Connections(address)
+        self._pool = Pool(self._connections)
+        # The pool's connections may be dead too, or lead to an old primary, or fill the last slots that the server has.
+        self.ownership = Ownership(self._connections, on_loss=lambda: self._pool.shrink(0))
+        self.address = f"{self.ownership.worker:x}"
+        self.writable = False
+        self._version = 0
+        self._signal_secret = ""
+        self._gone: dict[int, float] = {}  # Workers, and until when they count as gone.
+        in_background("foldline-keeper", self._keep_locks)
 
-    def open(self) -> None:
-        with self._own_connection() as db, db.transaction():
-            if db.execute("SHOW transaction_read_only").fetchall() == [("on",)]:
-                raise StoreError(f"The store {self._address.name} is read-only. Connect to the primary server.")
-            db.execute(f"SELECT pg_advisory_xact_lock({tables.SCHEMA_LOCK})")
-            found = db.execute(
-                """SELECT relname::text FROM pg_namespace LEFT JOIN pg_class ON relnamespace = pg_namespace.oid
-                   WHERE nspname = 'foldline'"""
-            ).fetchall()
-            if ("store_format",) in found:
-                check_format(self._address.name, db.execute("TABLE foldline.store_format").fetchall()[0][0])
-            elif any(name for (name,) in found):
-                raise StoreError(
-                    f"The schema foldline in {self._address.name} is not a Foldline store. Choose another database."
-                )
-            else:
-                db.execute(tables.SCHEMA if found else "CREATE SCHEMA foldline;" + tables.SCHEMA)
-        self._pool.open()
+    # Opening and closing
+
+    def open(self, *, primary: bool = False) -> None:
+        """Connect, and prepare the schema. Only a blocked schema is a `Setback`: a server that refuses is an error."""
+        if self.writable:
+            return
+        connections = self._connections
+        dialing = promised(lambda: self._prepared_link(primary))
+        try:
+            connections.wait_for(dialing, float("inf"))  # Each of its steps has a limit of its own.
+            link = dialing.result()
+            connections.writable = self._version == schema.FORMAT and not link.read_only
+            self.ownership.adopt(link, time.monotonic() + _REPAIR_SECONDS)
+        except (errors.LockNotAvailable, errors.DeadlockDetected) as error:
+            raise Setback(_BLOCKED, blocked=True) from error
+        except Late:
+            connections.abandon(dialing)
+            raise Setback(SILENCE) from None
+        if connections.writable:
+            self.writable = True
+            signals.Listener(connections, self._signal_secret, self.address, self._deliver).tried.wait(
+                _LISTENER_SECONDS
+            )
+
+    def _prepared_link(self, primary: bool) -> Link:
+        connections = self._connections
+        link = connections.connect(primary=primary)
+        try:
+            opening.refuse_transaction_pooling(connections, link)
+            connections.configure(link).answer_by = time.monotonic() + _REPAIR_SECONDS
+            self._version, self._signal_secret = opening.prepare(link, self._name)
+        except BaseException as error:
+            connections.discard(link)
+            if link.timed_out:
+                raise StoreError(f"The store {self._name} is unreachable: {SILENCE}.") from error
+            raise
+        link.answer_by = None
+        return link
+
+    def begin_closing(self) -> None:
+        """Make every attempt that waits for a connection give up. It does not block."""
+        self._connections.closing.set()
 
     def close(self) -> None:
-        if self._db:
-            with suppress(psycopg.Error):  # Closing frees the locks too, but only some time after it returns.
-                self._db.execute("SELECT pg_advisory_unlock_all()")
-            self._db.close()
-        self._pool.close()
+        self.ownership.close()
+        self._pool.shrink(0)
 
-    @contextmanager
-    def _own_connection(self) -> Iterator[Connection]:
-        if self._db is None or self._db.closed:
-            self._db = psycopg.connect(self._address.conninfo, autocommit=True)
-            try:
-                _configure(self._db)
-                # The locks went with the old connection. Where another worker was quicker, the head fences us out.
-                self._held &= self.wanted
-                self._lock(self._db, dict.fromkeys(self._held, True))
-            except psycopg.Error:
-                self._db.close()
-                raise
-        yield self._db
+    def cut(self) -> None:
+        """Make every attempt that waits for an answer give up. It does not block."""
+        self._connections.cut_all()
 
-    def _persist(
-        self, connection: Callable[[], AbstractContextManager[Connection]], work: Callable[[Connection, bool], T]
-    ) -> T:
-        """Call `work` until the server answers, telling it whether an earlier call may have committed."""
-        started, unsure = time.monotonic(), False
-        while True:
-            db = None
-            try:
-                with connection() as db:
-                    self._down_since = None
-                    return work(db, unsure)
-            except psycopg.Error as error:
-                if db is None:  # Callers who queue behind an outage share one wait.
-                    started = self._down_since = min(started, self._down_since or started)
-                unsure = unsure or bool(db and db.closed)
-                passing = db is None or db.closed or isinstance(error, errors.DeadlockDetected)
-                if not (passing or unsure):
-                    raise
-                if not passing or time.monotonic() > started + RECONNECT_SECONDS or self.closing.wait(0.05):
-                    cause = "no connection" if isinstance(error, PoolTimeout) else _first_line(error)
-                    doubt = " A write that was under way may have been made, so read before repeating it." * unsure
-                    raise Unavailable(f"The store {self._address.name} is unreachable: {cause}.{doubt}") from error
+    # Attempts
 
-    def _lock(self, db: Connection, changes: dict[str, bool]) -> None:
-        if changes:
-            held = db.execute(tables.LOCK, ([lock_key(name) for name in changes], list(changes.values()))).fetchall()
-            self._held.difference_update(changes)
-            self._held.update(name for name, (got,) in zip(changes, held, strict=True) if got and changes[name])
+    def pooled(self, attempt: Attempt, work: Callable[[Connection], T]) -> T:
+        """Call `work` with a connection from the pool, or with the main one if the pool cannot get any.
 
-    def settle(self, session_ids: list[str]) -> list[bool]:
-        """Lock those of these sessions that are wanted, unlock the others, and say which are held."""
-        wanted = {name: name in self.wanted for name in session_ids}
+        A lost main connection is made again first, so that the locks are retaken before anything else is done.
+        """
+        try:
+            link = self._pool.take(attempt.deadline) if self.ownership.connected else None
+        except Late:
+            raise Setback(SILENCE) from None
+        if link is None:
+            return self._on_main(attempt, work)
+        try:
+            return _run(link, attempt, work)
+        finally:
+            self._pool.give_back(link)
 
-        def work(db: Connection, unsure: bool) -> None:
-            changes = {name: want for name, want in wanted.items() if want != (name in self._held)}
-            try:
-                self._lock(db, changes)
-            except psycopg.Error:
-                if not db.closed:  # A statement that fails keeps the locks that it has taken so far.
-                    self._lock(db, dict.fromkeys(changes, False))
-                raise
+    def _on_main(self, attempt: Attempt, work: Callable[[Connection], T]) -> T:
+        try:
+            link = self.ownership.take(attempt.deadline)
+        except Late:
+            raise Setback(SILENCE) from None
+        except (psycopg.Error, OSError) as error:
+            raise Setback(reason(error), full=is_full(error)) from error
+        try:
+            return _run(link, attempt, work)
+        finally:
+            self.ownership.give_back(link)
 
-        if any(wanted.values()):
-            self._persist(self._own_connection, work)
-        elif self._db:
-            with suppress(psycopg.Error):  # A lost connection has no locks, so releasing never waits for a new one.
-                work(self._db, False)
-            self._held.difference_update(wanted)
-        return [name in self._held for name in session_ids]
+    # The writer's thread calls these with all the items that are waiting.
 
-    def append(self, appends: list[Append]) -> list[bool]:
-        def work(db: Connection, unsure: bool) -> list[bool]:
-            made = db.execute(tables.APPEND, tables.append_arguments(appends)).fetchall()
-            return [
-                new or (unsure and _has(db, one.session_id, Head(one.rows[-1].seq, one.rows[-1].digest)))
-                for one, (new,) in zip(appends, made, strict=True)
-            ]
+    def append(self, items: list[tuple[Attempt, Append]]) -> list[bool]:
+        """Commit the appends together, and say which found the head that they expected."""
+        size = sum(sum(len(row.body) for row in one.rows) + sum(len(b.data) for b in one.blobs) for _, one in items)
+        attempt = Attempt(min(attempt.deadline for attempt, _ in items), size / _BYTES_A_SECOND)
+        return self._on_main(attempt, lambda db: self.append_with(db, items))
 
-        return self._persist(self._own_connection, work)
+    def append_with(self, db: Connection, items: Sequence[tuple[Attempt, Append]]) -> list[bool]:
+        arguments = statements.append_arguments(self.ownership.worker, [one for _, one in items])
+        return [
+            made or (attempt.unsure and statements.has(db, one.session_id, statements.new_head(one)))
+            for (attempt, one), (made,) in zip(items, db.execute(statements.APPEND, arguments).fetchall(), strict=True)
+        ]
 
-    def fork(self, session_id: str, new_id: str, through: Head) -> bool:
-        def work(db: Connection, unsure: bool) -> bool:
-            [(new,)] = db.execute(tables.FORK, (session_id, new_id, through.count, through.digest)).fetchall()
-            return bool(new) or (unsure and _has(db, new_id, through))
+    def lock(self, items: list[tuple[Attempt, str]]) -> list[tuple[bool, int | None]]:
+        """Lock the sessions that are still wanted. For each, say if it is held, or else which worker to wait for."""
+        ownership, names = self.ownership, [name for _, name in items]
 
-        return self._persist(self._pool.connection, work)
+        def work(db: Connection) -> list[tuple[bool, int | None]]:
+            doubtful = ownership.lock(db, names, self.is_gone)
+            return [(name in ownership.held, doubtful.get(name)) for name in names]
 
-    def query(self, statement: str, *arguments: object) -> list[tuple[Any, ...]]:
-        """Run a statement that is safe to repeat."""
-        return self._persist(
-            self._pool.connection, lambda db, _: db.execute(statement, arguments, binary=True).fetchall()
-        )
+        return self._on_main(Attempt(min(attempt.deadline for attempt, _ in items)), work)
 
-    def index(self, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]) -> None:
-        seqs = [seq for seq, some in terms if some]
-        hashes = [tables.term_array(session_id, some) for _, some in terms if some]
-        self.query(tables.INDEX, session_id, after, through.count, through.digest, seqs, hashes)
+    def unlock(self, names: list[str]) -> list[None]:
+        """Unlock the sessions that are still not wanted. It never fails, and never waits for a new connection."""
+        self.ownership.unlock(names, _REPAIR_SECONDS)
+        return [None] * len(names)
 
-    def disown_socket(self) -> None:
-        if self._db and not self._db.closed:
-            with open(os.devnull) as nothing:
-                os.dup2(nothing.fileno(), self._db.fileno(), inheritable=False)
+    def send(self, items: list[Signal]) -> list[None]:
+        """Send the signals that are still fresh, if the server can be reached."""
+        fresh = [signal for signal in items if signal.deadline > time.monotonic()]
+        channels: list[str] = []
+        pieces: list[str] = []
+        for number, signal in enumerate(fresh):
+            pieces += signals.pieces(self.address, number, signal.message)
+            channels += [signals.channel(self._signal_secret, signal.to)] * (len(pieces) - len(channels))
+        if fresh:
+            with suppress(Setback, psycopg.Error):
+                self._ensure_alive(fresh[-1].deadline)
+                attempt = Attempt(fresh[-1].deadline, _REPAIR_SECONDS)
+                self._on_main(attempt, lambda db: db.execute(statements.NOTIFY, (channels, pieces)))
+        return [None] * len(items)
+
+    def _ensure_alive(self, deadline: float) -> None:
+        """A signal is never sent twice, so find out beforehand if the connection was dropped while it was idle."""
+        if self.ownership.seems_dropped():
+            with suppress(Setback):
+                self._on_main(Attempt(deadline, _REPAIR_SECONDS), self.ownership.retake)
+
+    # Other workers, and this one's locks
+
+    def is_gone(self, worker: int) -> bool:
+        """Whether there is no use in waiting for this worker to retake a lock."""
+        return worker == self.ownership.worker or self._gone.get(worker, 0.0) > time.monotonic()
+
+    def give_up_on(self, workers: set[int]) -> None:
+        now = time.monotonic()
+        known = {worker: until for worker, until in self._gone.items() if until > now}
+        self._gone = known | dict.fromkeys(workers, now + _GONE_SECONDS)
+
+    def _keep_locks(self) -> None:
+        """Retake lost locks at once, however long the event loop has nothing to write, or is blocked."""
+        while not self._connections.closing.wait(TICK_SECONDS):
+            self._pool.shrink()
+            if self.ownership.needs_repair():
+                self._repair()
+
+    def _repair(self) -> None:
+        for _ in range(2):  # The first attempt may only find that the connection is dead.
+            with suppress(Setback, psycopg.Error):
+                return self._on_main(Attempt(time.monotonic() + _REPAIR_SECONDS), self.ownership.retake)
+        return None
 
 
-def _has(db: Connection, session_id: str, head: Head) -> bool:
-    return [row[1] for row in db.execute(tables.READ, (session_id, head.count, head.count))] == [head.digest]
-
-
-def _after_fork() -> None:
-    """A child that kept the connection open would keep its dead parent's sessions."""
-    for server in _servers:
-        server.disown_socket()
-
-
-_servers: weakref.WeakSet[Server] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+def _run(link: Link, attempt: Attempt, work: Callable[[Connection], T]) -> T:
+    """Call `work`, and raise `Setback` for a failure that may pass."""
+    if time.monotonic() > attempt.deadline:
+        raise Setback(SILENCE)
+    link.answer_by = attempt.deadline + attempt.extra_seconds + _ANSWER_SECONDS
+    try:
+        return work(link.db)
+    except (errors.LockNotAvailable, errors.DeadlockDetected) as error:
+        raise Setback(_BLOCKED, blocked=True) from error
+    except errors.ReadOnlySqlTransaction as error:
+        link.db.close()  # The server is no longer the primary, and a new connection will look for the one that is.
+        raise Setback(reason(error)) from error
+    except psycopg.Error as error:
+        if link.db.closed:
+            raise Setback(SILENCE if link.timed_out else reason(error), sent=True) from error
+        raise
+    finally:
+        link.answer_by = None

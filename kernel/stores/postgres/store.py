@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+import importlib
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
 
 import anyio
-from anyio.to_thread import run_sync
 
 from foldline.kernel.stores.base import (
     EMPTY,
+    NO_FILTER,
     Append,
     Blob,
     Head,
+    Order,
+    Rewrite,
     Row,
     SessionInfo,
     StoreError,
@@ -22,134 +27,258 @@ from foldline.kernel.stores.base import (
     head_moved,
     not_open,
 )
-from foldline.kernel.stores.worker import Worker
+from foldline.kernel.stores.sqlite.ownership import lock_key
 
-from . import tables
+from . import schema, statements
 
 if TYPE_CHECKING:
-    from .server import Server
+    from .client import Client
+    from .connections import Connection
 
-T = TypeVar("T")
-
-
-class _Open(NamedTuple):
-    server: Server
-    writer: Worker
-    threads: anyio.CapacityLimiter
+# A session with an unfinished turn and no lock has a worker that is either dead or about to retake the lock, which
+# takes it a twentieth of a second and one connection. Only waiting tells which.
+GRACE_SECONDS = 0.5
 
 
 class PostgresStore:
-    """Keeps sessions in the schema `foldline` of a database, creating it if need be. See `Store` for the methods."""
+    """Keeps sessions in the schema `foldline` of a PostgreSQL database. See `Store` for the methods.
+
+    Opening creates or migrates the schema. A call waits up to 30 s for a server that is down, blocked or silent, and
+    then raises `StoreError`. Cancellation ends the wait at once. A read-only server can be opened and read.
+
+    Args:
+        url: A `postgresql://` URL, or a libpq keyword string such as `"host=db dbname=app"`. It must lead to the
+            server itself or to a pooler in session mode. Its password appears in no error and no `repr`.
+
+    Raises:
+        StoreError: The address is malformed, or psycopg is not installed.
+    """
 
     def __init__(self, url: str) -> None:
         try:
-            from .server import Address
+            importlib.import_module("psycopg")
         except ImportError as error:
             raise StoreError("The PostgreSQL store needs psycopg, so install foldline[postgres].") from error
+        from .address import Address
+
         self._address = Address(url)
-        self._state: _Open | None = None
+        self._opened: Client | None = None
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._address.name!r})"
 
     @property
-    def _open(self) -> _Open:
-        if self._state is None:
+    def _is_open(self) -> bool:
+        return self._opened is not None and self._opened.process == os.getpid()
+
+    @property
+    def _client(self) -> Client:
+        if self._opened is None:
             raise not_open()
-        return self._state
+        if not self._is_open:
+            raise StoreError("This store was opened before the process forked. Open a new kernel in the child.")
+        return self._opened
 
     async def open(self) -> None:
-        from .server import POOL_SIZE, Server
+        from .client import Client
 
-        if self._state:
+        if self._is_open:
             raise already_open()
-        server, writer = Server(self._address), Worker("foldline-writer", self._address.explain)
-        self._state = _Open(server, writer, anyio.CapacityLimiter(POOL_SIZE))
+        self._opened = Client(self._address)
         try:
-            await writer.call(server.open).result()
+            await self._opened.open()
         except BaseException:
             await self.aclose()
             raise
 
     async def aclose(self) -> None:
-        state, self._state = self._state, None
-        if state:
-            state.server.closing.set()
-            with anyio.CancelScope(shield=True):
-                await state.writer.stop(state.server.close).result()
+        client = self._client if self._is_open else None
+        self._opened = None
+        if client:
+            await client.aclose()
 
-    async def _pooled(self, work: Callable[..., T], *arguments: object) -> T:
-        threads = self._open.threads
-        try:
-            return await run_sync(work, *arguments, limiter=threads, abandon_on_cancel=True)
-        except StoreError:
-            raise
-        except Exception as error:
-            raise self._address.explain(error) from error
-
-    async def _query(self, statement: str, *arguments: object) -> list[tuple[Any, ...]]:
-        return await self._pooled(self._open.server.query, statement, *arguments)
+    # Ownership
 
     async def own(self, session_id: str) -> bool:
-        server, writer, _ = self._open
-        if session_id in server.wanted:
+        client = await self._client.for_writing()
+        server, owned = client.server, False
+        if session_id in server.ownership.wanted:
             return False
-        server.wanted.add(session_id)
+        server.ownership.wanted.add(session_id)
         try:
-            owned = await writer.submit(server.settle, session_id).result()
+            owned, last_worker = await client.lock(session_id)
+            while last_worker:
+                await anyio.sleep(GRACE_SECONDS)
+                server.give_up_on({last_worker})
+                owned, last_worker = await client.lock(session_id)
         except BaseException:
-            server.wanted.discard(session_id)
-            writer.submit(server.settle, session_id)  # The lock may yet be taken, with nobody left to release it.
+            client.unlock_soon(session_id)  # The lock may yet be taken, with nobody left to release it.
             raise
         if not owned:
-            server.wanted.discard(session_id)
+            server.ownership.wanted.discard(session_id)
         return owned
 
     async def release(self, session_id: str) -> None:
-        if self._state and session_id in self._state.server.wanted:
-            server, writer, _ = self._state
-            server.wanted.discard(session_id)
-            with suppress(StoreError):  # The connection is lost, and the lock with it.
-                await writer.submit(server.settle, session_id).result()
+        if self._is_open and session_id in self._client.server.ownership.wanted:
+            await self._client.unlock(session_id)
+
+    async def owned(self, session_ids: Sequence[str]) -> set[str]:
+        client, names = self._client, list(session_ids)
+        if not names or await client.version() < schema.FORMAT:
+            return set()
+        arguments = list(map(lock_key, names)), names
+        found = await client.query(statements.OWNED, arguments)
+        if doubtful := {
+            worker for _, locked, worker in found if worker and not (locked or client.server.is_gone(worker))
+        }:
+            await anyio.sleep(GRACE_SECONDS)
+            found = await client.query(statements.OWNED, arguments)
+            client.server.give_up_on(doubtful.intersection(worker for _, locked, worker in found if not locked))
+        return {name for name, locked, _ in found if locked or client.server.ownership.is_retaking(name)}
+
+    # The log
 
     async def head(self, session_id: str) -> Head:
-        return next((Head(*row) for row in await self._query(tables.HEAD, session_id)), EMPTY)
+        return next(starmap(Head, await self._client.query(statements.HEAD, [session_id])), EMPTY)
 
-    async def append(self, session_id: str, expected: Head, rows: Sequence[Row], blobs: Sequence[Blob] = ()) -> None:
-        server, writer, _ = self._open
-        if not await writer.submit(server.append, Append(session_id, expected, rows, blobs)).result():
+    async def append(
+        self,
+        session_id: str,
+        expected: Head,
+        rows: Sequence[Row],
+        blobs: Sequence[Blob] = (),
+        status: str | None = None,
+        parent: str = "",
+    ) -> None:
+        client = await self._client.for_writing()
+        if not await client.append(Append(session_id, expected, rows, blobs, status, parent)):
             raise head_moved(session_id)
 
-    async def read(self, session_id: str, first: int, last: int) -> list[Row]:
-        return [Row(*row) for row in await self._query(tables.READ, session_id, first, last)]
+    async def read(
+        self, session_id: str, first: int, last: int, max_bytes: int | None = None, skip: Sequence[int] = ()
+    ) -> list[Row]:
+        skipped = [seq for seq in skip if first <= seq <= last]
+        statement = statements.read(limited=max_bytes is not None, skipping=bool(skipped))
+        arguments = {"id": session_id, "first": first, "last": last, "max_bytes": max_bytes, "skip": skipped}
+        return list(starmap(Row, await self._client.query(statement, arguments)))
 
     async def locate(self, session_id: str, label: str, last: int, limit: int) -> list[int]:
-        return [seq for (seq,) in await self._query(tables.LOCATE, session_id, label, label, last, limit)]
+        arguments = {"id": session_id, "label": label, "last": last, "limit": limit}
+        return [seq for (seq,) in await self._client.query(statements.LOCATE, arguments)]
 
     async def read_blob(self, sha256: str) -> bytes | None:
-        return next((data for (data,) in await self._query(tables.READ_BLOB, sha256)), None)
+        return next((data for (data,) in await self._client.query(statements.READ_BLOB, [sha256])), None)
+
+    async def fork(self, session_id: str, new_id: str, through: Head, status: str = "") -> None:
+        def work(db: Connection, unsure: bool) -> bool:
+            arguments = session_id, new_id, through.count, through.digest, status
+            return _value(db, statements.FORK, arguments) or (unsure and statements.has(db, new_id, through))
+
+        if not await self._client.write(work):
+            raise fork_refused(session_id, new_id)
+
+    async def delete(self, *session_ids: str) -> None:
+        await self._client.write(lambda db, _: db.execute(statements.DELETE, [list(session_ids)]))
+
+    async def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
+        def work(db: Connection, unsure: bool) -> str | None:
+            moved: str | None = _value(db, statements.REWRITE, statements.rewrite_arguments(rewrites))
+            made = unsure and all(statements.has(db, one.session_id, statements.new_head(one)) for one in rewrites)
+            return None if made else moved
+
+        if rewrites and (moved := await self._client.write(work)) is not None:
+            raise head_moved(moved)
+
+    # The list of sessions
+
+    async def info(self, session_id: str) -> SessionInfo | None:
+        statement = statements.info(await self._client.version())
+        return next(starmap(SessionInfo, await self._client.query(statement, [session_id])), None)
+
+    async def sessions(
+        self,
+        after: str | SessionInfo,
+        limit: int,
+        *,
+        where: Mapping[str, str] = NO_FILTER,
+        statuses: Sequence[str] = (),
+        order: Order = "id",
+        subagents: bool = False,
+    ) -> list[SessionInfo]:
+        cursor = await self.info(after) if order == "recent" and after and isinstance(after, str) else after
+        if cursor is None:
+            return []
+        arguments = {
+            "after": cursor if isinstance(cursor, str) else cursor.session_id,
+            "after_time": math.inf if isinstance(cursor, str) else cursor.updated_at,
+            "where": statements.as_json(where),
+            "statuses": list(statuses),
+            "kinds": [False, True] if subagents else [False],
+            "limit": limit,
+        }
+        statement = statements.sessions(await self._client.version(), order)
+        return list(starmap(SessionInfo, await self._client.query(statement, arguments)))
+
+    async def relatives(self, session_id: str) -> list[str]:
+        if await self._client.version() < schema.FORMAT:
+            return []
+        return sorted(name for (name,) in await self._client.query(statements.RELATIVES, {"id": session_id}))
+
+    async def set_metadata(self, session_id: str, changes: Mapping[str, str | None]) -> bool:
+        arguments = session_id, statements.as_json(changes)
+        return bool(await self._client.write(lambda db, _: _value(db, statements.SET_METADATA, arguments), bulk=False))
+
+    # The search index
+
+    async def read_index(self, session_id: str, keys: Sequence[int]) -> dict[int, bytes]:
+        if await self._client.version() < schema.FORMAT:
+            return {}
+        found = await self._client.query(statements.READ_INDEX, {"id": session_id, "keys": list(keys)})
+        return {key: page for key, page in found if page is not None}
+
+    async def write_index(
+        self, session_id: str, through: Head, expected: bytes | None, pages: Mapping[int, bytes | None]
+    ) -> bool:
+        def work(db: Connection, unsure: bool) -> bool:
+            put = {key: page for key, page in pages.items() if page is not None}
+            changes = list(pages.keys() - put.keys()), list(put), list(put.values())
+            if _value(db, statements.WRITE_INDEX, (session_id, through.count, through.digest, expected, *changes)):
+                return True
+            first_page = {"id": session_id, "keys": [0]}
+            return unsure and 0 in put and db.execute(statements.READ_INDEX, first_page).fetchall() == [(0, put[0])]
+
+        return await self._client.write(work)
 
     async def indexed(self, session_id: str) -> int:
-        return next((seq for (seq,) in await self._query(tables.INDEXED, session_id)), 0)
+        return next((seq for (seq,) in await self._client.query(statements.INDEXED, {"id": session_id})), 0)
 
     async def index(
         self, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]
     ) -> None:
-        await self._pooled(self._open.server.index, session_id, after, through, terms)
+        def work(db: Connection, unsure: bool) -> None:
+            seqs = [seq for seq, some in terms if some]
+            hashes = [statements.term_array(session_id, some) for _, some in terms if some]
+            db.execute(statements.INDEX, (session_id, after, through.count, through.digest, seqs, hashes))
+
+        await self._client.write(work)
 
     async def find(self, session_id: str, terms: Sequence[str], limit: int) -> list[int]:
-        if not terms:
-            return []
-        return [
-            seq for (seq,) in await self._query(tables.FIND, tables.term_array(session_id, terms), session_id, limit)
-        ]
+        arguments = {"id": session_id, "terms": statements.term_array(session_id, terms), "limit": limit}
+        return [seq for (seq,) in await self._client.query(statements.FIND, arguments)] if terms else []
 
-    async def fork(self, session_id: str, new_id: str, through: Head) -> None:
-        if not await self._pooled(self._open.server.fork, session_id, new_id, through):
-            raise fork_refused(session_id, new_id)
+    # Signals
 
-    async def delete(self, session_id: str) -> None:
-        await self._query(tables.DELETE, session_id)
+    @property
+    def address(self) -> str:
+        return self._client.server.address
 
-    async def sessions(self, after: str, limit: int) -> list[SessionInfo]:
-        return [SessionInfo(*row) for row in await self._query(tables.SESSIONS, after, limit)]
+    def listen(self, receive: Callable[[bytes], None]) -> None:
+        self._client.receive = receive
+
+    async def signal(self, message: bytes, to: str | None = None) -> None:
+        await self._client.signal(message, to)
+
+
+def _value(db: Connection, statement: str, arguments: Sequence[object]) -> Any:
+    [(value,)] = db.execute(statement, arguments).fetchall()
+    return value

@@ -9,7 +9,7 @@ import pytest
 
 from foldline.kernel.stores import EMPTY, HeadMoved, PostgresStore, StoreError
 from foldline.kernel.stores.contract import chained, extend, opened
-from foldline.kernel.stores.postgres import server as postgres_server
+from foldline.kernel.stores.postgres import client
 from support.postgres import Cluster, scratch_database, server_programs, sql
 
 pytestmark = pytest.mark.anyio
@@ -101,7 +101,7 @@ async def test_a_long_outage_is_an_error_and_the_store_recovers_after_it(cluster
         cluster.crash()
         try:
             with monkeypatch.context() as patch, pytest.raises(StoreError, match="unreachable"):
-                patch.setattr(postgres_server, "RECONNECT_SECONDS", 0)
+                patch.setattr(client, "PATIENCE_SECONDS", 0.1)
                 await store.append("s", EMPTY, chained(EMPTY, [b"lost"]))
             await store.release("s")
         finally:
@@ -110,12 +110,15 @@ async def test_a_long_outage_is_an_error_and_the_store_recovers_after_it(cluster
         assert (await extend(store, "s", b"after")).count == 1
 
 
-async def test_an_owner_that_lost_its_connection_is_fenced_out(database):
-    async with opened(PostgresStore(database)) as stale, opened(PostgresStore(database)) as other:
+async def test_an_owner_that_lost_its_connection_is_fenced_out(url):
+    sql(url, "CREATE ROLE stale SUPERUSER LOGIN")
+    async with opened(PostgresStore(url.replace("postgres@", "stale@"))) as stale, opened(PostgresStore(url)) as other:
         assert await stale.own("s")
         head = await extend(stale, "s", b"first")
-        sql(database, f"SELECT pg_terminate_backend(pid, 5000) {CONNECTIONS}")
+        sql(url, "ALTER ROLE stale NOLOGIN")
+        sql(url, f"SELECT pg_terminate_backend(pid, 5000) {CONNECTIONS}")
         assert await other.own("s")
+        sql(url, "ALTER ROLE stale LOGIN")
         await extend(other, "s", b"second")
         with pytest.raises(HeadMoved):
             await stale.append("s", head, chained(head, [b"stale"]))
@@ -142,7 +145,7 @@ async def test_deleting_leaves_no_row_in_any_table(database):
 
 @pytest.mark.parametrize(
     ("table", "message"),
-    [("orders (id int)", "not a Foldline store"), ("store_format AS SELECT 2 AS version", "has format 2.*Upgrade")],
+    [("orders (id int)", "not a Foldline store"), ("store_format AS SELECT 3 AS version", "has format 3.*Upgrade")],
 )
 async def test_a_schema_that_is_not_ours_or_is_newer_is_refused_and_unchanged(database, table, message):
     sql(database, f"CREATE SCHEMA foldline; CREATE TABLE foldline.{table}")
