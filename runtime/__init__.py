@@ -20,11 +20,17 @@ from .log.events import (
     ApprovalRequested,
     ApprovedCallStarted,
     AssistantMessage,
+    CallsQueued,
     CheckpointRecorded,
     CompactionFailed,
+    DamagedCheckpoint,
     Event,
+    HandedOff,
     LimitLearned,
     Message,
+    QueuedCallStarted,
+    Redacted,
+    ResultRequested,
     ResultsPruned,
     Rewound,
     SubagentStarted,
@@ -35,6 +41,7 @@ from .log.events import (
     TurnStarted,
     UsageRecorded,
     UserMessage,
+    Withheld,
 )
 from .log.ledger import Ledger
 from .log.openai_chat import from_chat, to_chat
@@ -42,7 +49,7 @@ from .provider import Emit, Limits, ModelSettings, Provider, Request
 from .sizing.size import estimate_next_request_tokens
 from .sizing.tokens import count_tokens
 from .turn import PendingApproval, Turn
-from .updates import FoldEnded, FoldProgress, FoldStarted, TextDelta, TextReset, ThinkingDelta, Update
+from .updates import FoldEnded, FoldProgress, FoldStarted, TextDelta, TextReset, ThinkingDelta, ToolProgress, Update
 from .view.render import as_text
 
 __all__ = [
@@ -51,6 +58,7 @@ __all__ = [
     "ApprovalRequested",
     "ApprovedCallStarted",
     "AssistantMessage",
+    "CallsQueued",
     "CheckpointRecorded",
     "CompactionFailed",
     "CompactionPlan",
@@ -58,12 +66,14 @@ __all__ = [
     "ContextCompactionOutcome",
     "CorruptLog",
     "Coverage",
+    "DamagedCheckpoint",
     "Emit",
     "Event",
     "FoldEnded",
     "FoldProgress",
     "FoldStarted",
     "FoldlineError",
+    "HandedOff",
     "HistoryCompactCheckpoint",
     "Ledger",
     "LimitLearned",
@@ -77,7 +87,10 @@ __all__ = [
     "Projection",
     "Provider",
     "ProviderError",
+    "QueuedCallStarted",
+    "Redacted",
     "Request",
+    "ResultRequested",
     "ResultsPruned",
     "Rewound",
     "Span",
@@ -92,6 +105,7 @@ __all__ = [
     "ThinkingDelta",
     "ThinkingDropped",
     "ToolCall",
+    "ToolProgress",
     "ToolResult",
     "ToolSpec",
     "Turn",
@@ -101,6 +115,7 @@ __all__ = [
     "Usage",
     "UsageRecorded",
     "UserMessage",
+    "Withheld",
     "apply_history_compact",
     "as_text",
     "build_history_compact_checkpoint",

@@ -37,5 +37,13 @@ class FoldEnded(_Update, frozen=True, tag="fold_ended"):
     outcome: ContextCompactionOutcome
 
 
+class ToolProgress(_Update, frozen=True, tag="tool_progress"):
+    """The running call `call_id`, of the tool `name`, says how far it has come."""
+
+    call_id: str
+    name: str
+    message: str
+
+
 Delta = TextDelta | ThinkingDelta | TextReset
-Update = Delta | FoldStarted | FoldProgress | FoldEnded | Event
+Update = Delta | FoldStarted | FoldProgress | FoldEnded | ToolProgress | Event

@@ -9,6 +9,11 @@ def anyio_backend(request):
     return request.param
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow"):
+        _setting("FOLDLINE_SLOW")
+
+
 def _setting(name):
     return os.environ.get(name) or pytest.skip(f"{name} is not set")
 

@@ -18,6 +18,7 @@ from foldline.runtime.log.events import (
     AgentConfigured,
     CheckpointRecorded,
     Event,
+    Rewound,
     SubagentStarted,
     ThinkingDropped,
     ToolResult,
@@ -25,6 +26,7 @@ from foldline.runtime.log.events import (
     TurnStarted,
     UserMessage,
 )
+from foldline.runtime.log.rewind import taken_back
 
 PAGE = 1000  # Events read at a time, so that a long log never holds the event loop or the store for long.
 
@@ -44,6 +46,8 @@ def label_of(event: Event) -> str | None:
             return "agent"
         case SubagentStarted():
             return "child"
+        case Rewound():
+            return "rewind"
     return None
 
 
@@ -92,6 +96,10 @@ class LogReader:
 
     async def locate(self, label: str, last: int, limit: int = 1) -> list[int]:
         return await self.store.locate(self.session_id, label, last, limit)
+
+    async def taken_back(self, last: int) -> list[range]:
+        """The ranges of `seq` that the rewinds up to the event `last` took back, in order."""
+        return taken_back([await self.event(seq) for seq in reversed(await self.locate("rewind", last, 1_000_000))])
 
     async def pages(self, first: int, last: int) -> AsyncIterator[list[tuple[Row, Event]]]:
         """Events `first` to `last`, which must exist, each with its row. Their media has no data yet."""

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall
 from foldline.kernel.session.messages import Begin, Setup
-from foldline.runtime.compaction.budget import NOTHING_LEARNED, Budget
+from foldline.runtime.compaction.budget import Budget
 from foldline.runtime.compaction.cut import FRAME_TOKENS
 from foldline.runtime.log.checkpoint import ContextCompactionOutcome
 from foldline.runtime.log.content import ToolSpec
-from foldline.runtime.log.events import AgentConfigured, Event, TurnStarted, UserMessage
+from foldline.runtime.log.events import NOTHING_LEARNED, AgentConfigured, Event, TurnStarted, UserMessage
 from foldline.runtime.log.normalize import recover, supersede
 from foldline.runtime.provider import model_name
 from foldline.runtime.sizing.size import Size, size_of, size_of_setup

@@ -7,12 +7,10 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foldline.runtime.log.events import LimitLearned
+from foldline.runtime.log.events import NOTHING_LEARNED, LimitLearned
 from foldline.runtime.provider import Limits
 
 from .policy import CompactionPolicy
-
-NOTHING_LEARNED = LimitLearned()
 
 
 class Marks(NamedTuple):

@@ -34,6 +34,7 @@ class Span(Struct, frozen=True, kw_only=True):
     context_window: int = 0  # That provider's, as far as the session has learned it.
 
     report: Callable[[str], None] = lambda stage: None  # Tells stream readers what the summarizer is doing.
+    progress: Callable[[], None] = lambda: None  # Tells the kernel that the summarizer has not stalled.
     spent: list[tuple[str, Usage]] = field(default_factory=list)  # A summarizer adds each model's name and usage.
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foldline.runtime.compaction.budget import NOTHING_LEARNED
-
 from .content import NO_USAGE, ToolCall
 from .events import (
+    NOTHING_LEARNED,
     AgentConfigured,
     ApprovalAnswered,
     ApprovalRequested,
