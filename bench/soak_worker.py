@@ -81,11 +81,11 @@ class Worker:
     def misbehaves(self, chance):
         return self.sabotage and self.random.random() < chance
 
-    async def append(self, session_id, expected, rows, blobs=()):
+    async def append(self, session_id, expected, rows, *rest, **options):
         if rows[-1].body.startswith(b'{"type":"turn_ended"') and self.misbehaves(0.2):
             return
         with self.phase("committing"):
-            await self.write(session_id, expected, rows, blobs)
+            await self.write(session_id, expected, rows, *rest, **options)
 
     def drop_locks_and_fence(self):
         fenced = self.write
@@ -93,12 +93,12 @@ class Worker:
         async def own(session_id):
             return True
 
-        async def write(session_id, expected, rows, blobs):
+        async def write(session_id, expected, rows, *rest, **options):
             try:
-                await fenced(session_id, expected, rows, blobs)
+                await fenced(session_id, expected, rows, *rest, **options)
             except HeadMoved:
                 head = await self.store.head(session_id)
-                await write(session_id, head, chained(head, [row.body for row in rows]), blobs)
+                await write(session_id, head, chained(head, [row.body for row in rows]), *rest, **options)
 
         self.store.own, self.write = own, write
 

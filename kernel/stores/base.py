@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from foldline.runtime.errors import FoldlineError
 
-FORMAT = 1  # The version of the tables. See docs/stored-format.md.
+FORMAT = 2  # The version of the tables. See docs/stored-format.md.
 
 Order = Literal["id", "recent"]
 NO_FILTER: Mapping[str, str] = MappingProxyType({})
@@ -69,6 +69,7 @@ class SessionInfo(Struct, frozen=True, gc=False):
         status: The status of its latest turn, or `""` if it has had none.
         metadata: The application's own keys and values, such as a user and a title.
         parent: For a sub-agent's session, the id of the session that started it. Otherwise `""`.
+        inherited: For a fork, how many of its events were copied from its source. Otherwise 0.
     """
 
     session_id: str
@@ -77,6 +78,7 @@ class SessionInfo(Struct, frozen=True, gc=False):
     status: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
     parent: str = ""
+    inherited: int = 0
 
 
 class Append(Struct, frozen=True, gc=False):
@@ -203,11 +205,14 @@ class Store(Protocol):
     async def fork(self, session_id: str, new_id: str, through: Head, status: str = "") -> None:
         """Copy a session's metadata and its events up to `through`, one at least, and share their blobs.
 
-        The copy has the given `status`, no parent and an empty search index.
+        The copy has the given `status`, no parent and an empty search index. Its `inherited` is `through.count`.
 
         Raises:
             HeadMoved: `new_id` exists, or the event `through.count` does not have `through.digest`.
         """
+
+    async def relatives(self, session_id: str) -> list[str]:
+        """The other sessions that forking connects to this one, even through a deleted session, sorted by id."""
 
     async def delete(self, *session_ids: str) -> None:
         """Remove all of these sessions or none: events, metadata, index, and the blobs that no other session uses.

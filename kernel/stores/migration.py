@@ -11,11 +11,8 @@ from collections.abc import Iterable
 import msgspec
 
 # Format 1 wrote an event's type first, so a store can select events without decoding them.
-PRUNE_PREFIX = b'{"type":"results_pruned"'
 TURN_STARTED_PREFIX = b'{"type":"turn_started"'
 TURN_ENDED_PREFIX = b'{"type":"turn_ended"'
-
-PRUNE_LABEL = "prune"
 
 
 class _Fields(msgspec.Struct):

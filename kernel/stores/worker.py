@@ -27,6 +27,18 @@ class Unavailable(StoreError):
     """A failure that would meet every caller alike, so there is no use in trying them one at a time."""
 
 
+def loop_caller() -> Callable[[Callable[[Any], None], Any], None]:
+    """A function with which any thread can have `callback(argument)` run on the event loop that is running now."""
+    loop: Any = current_token().native_token
+    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio's, or trio's.
+
+    def call_soon(callback: Callable[[Any], None], argument: object) -> None:
+        with suppress(RuntimeError):  # The event loop has ended, so nobody is waiting.
+            schedule(callback, argument)
+
+    return call_soon
+
+
 class Job(Generic[T]):
     __slots__ = ("done", "error", "handler", "item", "value")
     value: T
@@ -49,8 +61,7 @@ class Worker:
     """Belongs to the event loop on which it is made. `explain` turns whatever the work raises into a `StoreError`."""
 
     def __init__(self, name: str, explain: Callable[[Exception], StoreError]) -> None:
-        loop: Any = current_token().native_token
-        self._call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio's, or trio's.
+        self._call_soon = loop_caller()
         self._explain = explain
         self._queue: SimpleQueue[Job[Any]] = SimpleQueue()
         self._last: Job[object] | None = None
@@ -84,8 +95,7 @@ class Worker:
             groups.setdefault(job.handler, []).append(job)
         for jobs in groups.values():
             self._serve(jobs)
-            with suppress(RuntimeError):  # The event loop has ended, so nobody is waiting.
-                self._call_soon(_wake, jobs)
+            self._call_soon(_wake, jobs)
         return waiting[-1] is not self._last
 
     def _serve(self, jobs: list[Job[Any]]) -> None:

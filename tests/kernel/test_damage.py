@@ -291,10 +291,10 @@ async def test_a_newer_format_is_refused_and_the_kernel_can_be_opened_again(spec
     async with RuntimeKernel(agent, store=spec) as kernel:
         await kernel.process_turn("s", "Hello")
         before = await kernel.verify_session("s")
-    tables(version.format(2))
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade"):
+    tables(version.format(3))
+    with pytest.raises(StoreError, match=r"format 3.*Upgrade"):
         await kernel.__aenter__()
-    tables(version.format(1))
+    tables(version.format(2))
     async with kernel:
         assert await kernel.verify_session("s") == before
 
@@ -343,8 +343,6 @@ async def test_deleting_leaves_nothing_in_tables_index_or_files_and_harms_no_for
         await kernel.verify_session("fork")
 
         await kernel.delete_session("fork")
-    if not tables.postgres:
-        tables("CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, search, row)")
-    for table in "sessions", "events", "blobs", "blob_uses", *(["search", "indexed"] if tables.postgres else ["terms"]):
+    for table in "sessions", "events", "blobs", "blob_uses", "index_pages":
         assert tables(f"SELECT * FROM {table}") == []
     assert runs(tmp_path / "trace") == ["charge"] * 3

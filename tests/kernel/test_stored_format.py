@@ -30,8 +30,9 @@ def old(tmp_path):
 
 
 async def test_every_type_of_event_reads_back_and_every_session_verifies(old):
+    async with opened(open_store(old)) as store:
+        sessions = await store.sessions("", 10, subagents=True)
     async with RuntimeKernel(store=old) as kernel:
-        sessions = await kernel.list_sessions()
         assert [info.session_id.partition("-")[0] for info in sessions] == ["fork", "s", "s/agent"]
         for info in sessions:
             assert (await kernel.verify_session(info.session_id)).events == info.events
@@ -49,9 +50,7 @@ async def test_every_type_of_event_reads_back_and_every_session_verifies(old):
     assert "ORD_7" in [name.text for name in text.ledger.names]
 
 
-async def test_the_stored_index_still_finds_things(old):
-    async with opened(open_store(old)) as store:
-        assert await store.indexed("s") == (await store.head("s")).count
+async def test_search_still_finds_things(old):
     async with RuntimeKernel(store=old) as kernel:
         for query in "ORD_3", "東京":
             assert query in (await kernel.search_history("s", query))[0].text

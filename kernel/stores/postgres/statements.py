@@ -112,7 +112,7 @@ SELECT id FROM (SELECT coalesce(family, key) AS root FROM foldline.sessions WHER
 ) AS members WHERE id <> %(id)s"""
 FORMAT = "SELECT version FROM foldline.store_format"
 
-_INFO = "id, events, updated_at, status, metadata, parent"
+_INFO = "id, events, updated_at, status, metadata, parent, inherited"
 _SESSIONS_OF_FORMAT_1 = """(SELECT id, events, date_part('epoch', updated_at) AS updated_at, text '' AS status,
                             jsonb '{}' AS metadata, text '' AS parent, 0 AS inherited
                             FROM foldline.sessions) AS sessions"""

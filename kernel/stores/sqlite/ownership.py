@@ -1,18 +1,11 @@
-"""Ownership of sessions on one machine: a POSIX lock on one byte of an empty file for each.
-
-Such a lock dies with its process and is not inherited. But it belongs to the whole process, and closing any
-descriptor of the file drops them all. So the stores of one process share a descriptor, and a record of who has what.
-"""
+"""Ownership of sessions on one machine: a lock on one byte of an empty file for each, which dies with its process."""
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
-import os
-import threading
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+
+from .locks import EXCLUSIVE, LockFile
 
 
 def lock_key(name: str) -> int:
@@ -20,82 +13,25 @@ def lock_key(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 2
 
 
-@dataclass
-class _LockFile:
-    descriptor: int
-    users: int = 0
-    owners: dict[int, FileOwnership] = field(default_factory=dict)
+class Ownership:
+    """The sessions that one store owns. `file` is the `-owners` file, or `None` if nobody else can own any."""
 
-
-_files: dict[tuple[int, int], _LockFile] = {}  # By device and inode.
-_guard = threading.Lock()
-os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_guard.release)
-os.register_at_fork(after_in_child=_files.clear)
-
-
-def create_private(path: Path) -> None:
-    """Make an empty file that only its user can read. One that exists is not opened, which would drop its locks."""
-    with _guard, suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-
-
-class FileOwnership:
-    """One store's share of a lock file."""
-
-    def __init__(self, path: Path) -> None:
-        create_private(path)
-        status = path.stat()
-        self._identity = status.st_dev, status.st_ino
-        with _guard:
-            if self._identity not in _files:
-                _files[self._identity] = _LockFile(os.open(path, os.O_RDWR))
-            self._file = _files[self._identity]
-            self._file.users += 1
+    def __init__(self, file: LockFile | None) -> None:
+        self._file = file
+        self._mine: set[str] = set()
 
     def own(self, session_id: str) -> bool:
-        key = lock_key(session_id)
-        with _guard:
-            if key in self._file.owners:
-                return False
-            try:
-                fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, key)
-            except (BlockingIOError, PermissionError):  # POSIX allows either.
-                return False
-            self._file.owners[key] = self
-            return True
+        if session_id in self._mine or (self._file and not self._file.try_lock(EXCLUSIVE, lock_key(session_id))):
+            return False
+        self._mine.add(session_id)
+        return True
 
     def release(self, session_id: str) -> None:
-        with _guard:
-            self._unlock(lock_key(session_id))
+        if session_id in self._mine:
+            self._mine.remove(session_id)
+            if self._file:
+                self._file.unlock(lock_key(session_id))
 
-    def _unlock(self, key: int) -> None:
-        if self._file.owners.get(key) is self:
-            fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN, 1, key)
-            del self._file.owners[key]
-
-    def close(self) -> None:
-        with _guard:
-            for key in list(self._file.owners):
-                self._unlock(key)
-            self._file.users -= 1
-            if not self._file.users:
-                os.close(self._file.descriptor)
-                _files.pop(self._identity, None)
-
-
-class MemoryOwnership:
-    """For a store that nobody else can see."""
-
-    def __init__(self) -> None:
-        self._owned: set[str] = set()
-
-    def own(self, session_id: str) -> bool:
-        free = session_id not in self._owned
-        self._owned.add(session_id)
-        return free
-
-    def release(self, session_id: str) -> None:
-        self._owned.discard(session_id)
-
-    def close(self) -> None:
-        self._owned.clear()
+    def owned(self, session_ids: Sequence[str]) -> set[str]:
+        file = self._file
+        return {id for id in session_ids if id in self._mine or (file and file.is_held_by_another(lock_key(id)))}

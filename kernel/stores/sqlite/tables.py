@@ -1,36 +1,46 @@
-"""The SQLite store's statements. Each function blocks, and runs on the thread that has the connection."""
+"""The statements for logs, blobs and the search index. Each function blocks, on the thread that has the connection."""
 
 from __future__ import annotations
 
-import hashlib
+import json
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from itertools import starmap
 from sqlite3 import Connection
 
-from foldline.kernel.stores.base import EMPTY, Append, Head, Row, SessionInfo, fork_refused, head_moved
+from foldline.kernel.stores.base import EMPTY, Append, Head, Rewrite, Row, fork_refused, head_moved
 
-from .file import scrub, transaction
+from .listing import put_metadata
+from .schema import MAX_SEQ, as_bytes, transaction
 
-_SEQ = (1 << 32) - 1
-_START = "(SELECT key << 32 FROM sessions WHERE id = ?1)"
+_KEY = "(SELECT key FROM sessions WHERE id = ?1)"
+_START = "(SELECT key << 32 FROM sessions WHERE id = ?1)"  # The place before the session's first event.
+
+# Moving a session in the list writes more pages, so the appends in the middle of a turn do it only this often.
+_RECENCY_SECONDS = 1
 
 # Python gives up the GIL several times in each statement, and must win it back from a busy event loop each time.
-# With this trigger a commit is one statement, however many sessions it serves.
-WRITER_SETUP = """
-CREATE TEMP VIEW appending (id, previous, seq, label, digest, body, at) AS SELECT 0, 0, 0, 0, 0, 0, 0;
+# With this trigger a commit is one statement, however many sessions it serves. Only an append's last row has `at`.
+WRITER_SETUP = f"""
+CREATE TEMP VIEW appending (id, previous, seq, label, digest, body, parent, at, status)
+    AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0;
 CREATE TEMP TRIGGER append INSTEAD OF INSERT ON appending BEGIN
-    INSERT INTO sessions (id, events, digest, updated_at) SELECT NEW.id, 0, zeroblob(32), 0
+    INSERT INTO sessions (id, events, digest, changed_at, parent) SELECT NEW.id, 0, zeroblob(32), 0, NEW.parent
         WHERE NEW.seq = 1 AND NOT EXISTS (SELECT 1 FROM sessions WHERE id = NEW.id);
-    UPDATE sessions SET events = NEW.seq, digest = NEW.digest, updated_at = NEW.at
+    UPDATE sessions SET events = NEW.seq, digest = NEW.digest
         WHERE id = NEW.id AND events = NEW.seq - 1 AND CAST(digest AS BLOB) = NEW.previous;
     SELECT RAISE(ABORT, 'head moved') WHERE changes() = 0;
     INSERT INTO events VALUES ((SELECT key << 32 | NEW.seq FROM sessions WHERE id = NEW.id),
                                NEW.label, NEW.digest, NEW.body);
+    UPDATE sessions SET changed_at = NEW.at, status = coalesce(NEW.status, status)
+        WHERE NEW.at NOT NULL AND id = NEW.id
+        AND (NEW.status NOT NULL OR status != 'running' OR abs(NEW.at - changed_at) >= {_RECENCY_SECONDS});
 END;
-CREATE VIRTUAL TABLE temp.search_entries USING fts5vocab(main, search, instance);
 """
-_APPEND = "INSERT INTO appending VALUES (?, ?, ?, ?, ?, ?, ?)"
+_ROW = "(?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_APPEND = f"INSERT INTO appending VALUES {_ROW}"
 _ONE_STATEMENT_ROWS = 256
 _ONE_STATEMENT_BYTES = 256_000  # A cached statement keeps its last parameters.
 
@@ -39,15 +49,18 @@ def append(db: Connection, appends: list[Append]) -> list[None]:
     now, size = time.time(), 0
     values: list[tuple[object, ...]] = []
     for one in appends:
-        previous = one.expected.digest
+        previous, last = one.expected.digest, one.rows[-1]
         for row in one.rows:
-            values.append((one.session_id, previous, row.seq, row.label, row.digest, row.body, now))
+            at = now if row is last else None
+            values.append(
+                (one.session_id, previous, row.seq, row.label, row.digest, row.body, one.parent, at, one.status)
+            )
             previous = row.digest
             size += len(row.body)
     blobs = [(one.session_id, blob) for one in appends for blob in one.blobs]
     try:
-        if not blobs and 0 < len(values) <= _ONE_STATEMENT_ROWS and size <= _ONE_STATEMENT_BYTES:
-            db.execute(_APPEND + ", (?, ?, ?, ?, ?, ?, ?)" * (len(values) - 1), [v for row in values for v in row])
+        if not blobs and len(values) <= _ONE_STATEMENT_ROWS and size <= _ONE_STATEMENT_BYTES:
+            db.execute(_APPEND + f", {_ROW}" * (len(values) - 1), [value for row in values for value in row])
         else:
             with transaction(db):
                 db.executemany(_APPEND, values)
@@ -64,127 +77,159 @@ def append(db: Connection, appends: list[Append]) -> list[None]:
     return [None] * len(appends)
 
 
-def _bytes(column: str) -> str:
-    """Whatever a damaged value has become, it is read as bytes, so that the hash chain can say where it is."""
-    return f"coalesce(CAST({column} AS BLOB), x'')"
-
-
-def _seq(number: int) -> int:
+def _bounded(number: int) -> int:
     """Keep a caller's bound out of the next session's range."""
-    return max(0, min(number, _SEQ))
+    return max(0, min(number, MAX_SEQ))
 
 
 def head(db: Connection, session_id: str) -> Head:
-    query = f"SELECT CAST(events AS INTEGER), {_bytes('digest')} FROM sessions WHERE id = ?"
-    return next((Head(*row) for row in db.execute(query, (session_id,)).fetchall()), EMPTY)
+    query = f"SELECT CAST(events AS INTEGER), {as_bytes('digest')} FROM sessions WHERE id = ?"
+    return next(starmap(Head, db.execute(query, (session_id,)).fetchall()), EMPTY)
 
 
-def read(db: Connection, session_id: str, first: int, last: int) -> list[Row]:
-    query = f"""SELECT place & {_SEQ}, {_bytes("digest")}, {_bytes("body")}, CAST(label AS TEXT) FROM events
+def read(
+    db: Connection, session_id: str, first: int, last: int, max_bytes: int | None = None, skip: Sequence[int] = ()
+) -> list[Row]:
+    body = as_bytes("body")
+    values: list[object] = [session_id, _bounded(first), _bounded(last)]
+    if skip:  # SQLite fetches a column only in the branch that is taken.
+        body = f"CASE WHEN place & {MAX_SEQ} IN (SELECT value FROM json_each(?4)) THEN x'' ELSE {body} END"
+        values.append(json.dumps([seq for seq in skip if first <= seq <= last]))
+    query = f"""SELECT place & {MAX_SEQ}, {as_bytes("digest")}, {body}, CAST(label AS TEXT) FROM events
                 WHERE place BETWEEN {_START} + ?2 AND {_START} + ?3 ORDER BY place"""
-    return [Row(*row) for row in db.execute(query, (session_id, _seq(first), _seq(last)))]
+    with closing(db.execute(query, values)) as cursor:
+        if max_bytes is None:
+            return list(starmap(Row, cursor))
+        rows = []
+        for row in starmap(Row, cursor):
+            rows.append(row)
+            max_bytes -= len(row.body)
+            if max_bytes < 0:
+                break
+        return rows
 
 
 def locate(db: Connection, session_id: str, label: str, last: int, limit: int) -> list[int]:
-    query = f"""SELECT place & {_SEQ} FROM events INDEXED BY events_by_label
+    query = f"""SELECT place & {MAX_SEQ} FROM events INDEXED BY events_by_label
                 WHERE label = ?2 AND place BETWEEN {_START} AND {_START} + ?3 ORDER BY place DESC LIMIT ?4"""
-    return [seq for (seq,) in db.execute(query, (session_id, label, _seq(last), _seq(limit)))]
+    return [seq for (seq,) in db.execute(query, (session_id, label, _bounded(last), _bounded(limit)))]
 
 
 def read_blob(db: Connection, sha256: str) -> bytes | None:
-    rows = db.execute(f"SELECT {_bytes('data')} FROM blobs WHERE sha256 = ?", (sha256,)).fetchall()
+    rows = db.execute(f"SELECT {as_bytes('data')} FROM blobs WHERE sha256 = ?", (sha256,)).fetchall()
     return rows[0][0] if rows else None
 
 
-def sessions(db: Connection, after: str, limit: int) -> list[SessionInfo]:
-    query = "SELECT id, CAST(events AS INTEGER), updated_at FROM sessions WHERE id > ? ORDER BY id LIMIT ?"
-    return [SessionInfo(*row) for row in db.execute(query, (after, _seq(limit)))]
-
-
 def _passes_through(db: Connection, session_id: str, through: Head) -> bool:
-    return [row.digest for row in read(db, session_id, through.count, through.count)] == [through.digest]
+    rows = read(db, session_id, through.count, through.count, skip=[through.count])
+    return [row.digest for row in rows] == [through.digest]
 
 
-def fork(db: Connection, session_id: str, new_id: str, through: Head) -> None:
+def fork(db: Connection, session_id: str, new_id: str, through: Head, status: str) -> None:
     with transaction(db):
         if head(db, new_id) != EMPTY or not _passes_through(db, session_id, through):
             raise fork_refused(session_id, new_id)
+        found_family = "UPDATE sessions SET family = coalesce(family, key) WHERE id = ? RETURNING family"
+        [(family,)] = db.execute(found_family, (session_id,)).fetchall()
         key = db.execute(
-            "INSERT INTO sessions (id, events, digest, updated_at) VALUES (?, ?, ?, ?)",
-            (new_id, through.count, through.digest, time.time()),
+            """INSERT INTO sessions (id, events, digest, changed_at, status, inherited, family)
+               VALUES (?1, ?2, ?3, ?4, ?5, ?2, ?6)""",
+            (new_id, through.count, through.digest, time.time(), status, family),
         ).lastrowid
         for table, columns in ("events", "label, digest, body"), ("blob_uses", "sha256"):
             db.execute(
-                f"""INSERT INTO {table} SELECT ?2 << 32 | (place & {_SEQ}), {columns} FROM {table}
+                f"""INSERT INTO {table} SELECT ?2 << 32 | (place & {MAX_SEQ}), {columns} FROM {table}
                     WHERE place BETWEEN {_START} AND {_START} + ?3""",
                 (session_id, key, through.count),
             )
+        db.execute("INSERT INTO metadata SELECT ?, name, value, tag FROM metadata WHERE id = ?", (new_id, session_id))
 
 
-def delete(db: Connection, session_id: str) -> None:
+def relatives(db: Connection, session_id: str) -> list[str]:
+    query = "SELECT id FROM sessions WHERE family = (SELECT family FROM sessions WHERE id = ?1) AND id != ?1"
+    return sorted(id for (id,) in db.execute(query, (session_id,)))
+
+
+def delete(db: Connection, session_ids: Sequence[str]) -> None:
     with transaction(db):
-        for (key,) in db.execute("DELETE FROM sessions WHERE id = ? RETURNING key", (session_id,)).fetchall():
-            span = key << 32, key << 32 | _SEQ
-            db.execute("DELETE FROM events WHERE place BETWEEN ? AND ?", span)
-            db.execute(
-                """DELETE FROM blobs WHERE sha256 IN (SELECT sha256 FROM blob_uses WHERE place BETWEEN ?1 AND ?2)
-                   AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE sha256 = blobs.sha256
-                                   AND place NOT BETWEEN ?1 AND ?2)""",
-                span,
-            )
-            db.execute("DELETE FROM blob_uses WHERE place BETWEEN ? AND ?", span)
-            # An index that keeps no text forgets a row only when it is told the row's terms.
-            db.execute(
-                """INSERT INTO search (search, rowid, terms) SELECT 'delete', doc, group_concat(term, ' ')
-                   FROM search_entries WHERE term >= ?1 AND term <= ?1 || 'z' GROUP BY doc""",
-                (_prefix(key),),
-            )
-    scrub(db)
+        for session_id in session_ids:
+            for (key,) in db.execute("DELETE FROM sessions WHERE id = ? RETURNING key", (session_id,)).fetchall():
+                _delete_contents(db, key)
 
 
-def _prefix(key: int) -> str:
-    return f"{key:x}x"
+def _delete_contents(db: Connection, key: int) -> None:
+    span = key << 32, key << 32 | MAX_SEQ
+    db.execute("DELETE FROM events WHERE place BETWEEN ? AND ?", span)
+    db.execute(
+        """DELETE FROM blobs WHERE sha256 IN (SELECT sha256 FROM blob_uses WHERE place BETWEEN ?1 AND ?2)
+           AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE sha256 = blobs.sha256 AND place NOT BETWEEN ?1 AND ?2)""",
+        span,
+    )
+    db.execute("DELETE FROM blob_uses WHERE place BETWEEN ? AND ?", span)
+    db.execute("DELETE FROM index_pages WHERE session = ?", (key,))
+    db.execute("DELETE FROM terms WHERE session = ?", (key,))
 
 
-def _tokens(db: Connection, session_id: str, terms: Iterable[str]) -> tuple[bytes, dict[str, str]]:
-    """The session's salt, and what stands for each term in the index.
+def rewrite(db: Connection, rewrites: Sequence[Rewrite]) -> None:
+    with transaction(db):
+        for one in rewrites:
+            if one.expected == EMPTY or head(db, one.session_id) != one.expected:
+                raise head_moved(one.session_id)
+            [(key,)] = db.execute(
+                "UPDATE sessions SET events = ?, digest = ?, changed_at = ? WHERE id = ? RETURNING key",
+                (one.rows[-1].seq, one.rows[-1].digest, time.time(), one.session_id),
+            ).fetchall()
+            rows = ((key << 32 | row.seq, row.label, row.digest, row.body) for row in one.rows)
+            db.executemany("INSERT OR REPLACE INTO events VALUES (?, ?, ?, ?)", rows)
+            db.execute("DELETE FROM index_pages WHERE session = ?", (key,))
+            db.execute("DELETE FROM terms WHERE session = ?", (key,))
+            if one.metadata is not None:
+                db.execute("DELETE FROM metadata WHERE id = ?", (one.session_id,))
+                put_metadata(db, one.session_id, one.metadata)
 
-    No term is ever query syntax, and what FTS5 keeps until its next merge means nothing once the salt is deleted.
-    """
-    for key, salt in db.execute(f"SELECT key, {_bytes('salt')} FROM sessions WHERE id = ?", (session_id,)).fetchall():
-        prefix = _prefix(key)
-        return salt, {
-            term: prefix + hashlib.blake2s(salt + term.encode(errors="replace"), digest_size=4).hexdigest()
-            for term in terms
-        }
-    return b"", {}
+
+def read_index(db: Connection, session_id: str, keys: Sequence[int]) -> dict[int, bytes]:
+    query = f"""SELECT key, {as_bytes("data")} FROM index_pages
+                WHERE session = {_KEY} AND key IN (SELECT value FROM json_each(?2))"""
+    return dict(db.execute(query, (session_id, json.dumps(list(keys)))))
+
+
+def write_index(
+    db: Connection, session_id: str, through: Head, expected: bytes | None, pages: Mapping[int, bytes | None]
+) -> bool:
+    with transaction(db):
+        if not _passes_through(db, session_id, through) or read_index(db, session_id, [0]).get(0) != expected:
+            return False
+        [(session,)] = db.execute(f"SELECT {_KEY}", (session_id,)).fetchall()
+        removed = [(session, key) for key, data in pages.items() if data is None]
+        db.executemany("DELETE FROM index_pages WHERE session = ? AND key = ?", removed)
+        put = [(session, key, data) for key, data in pages.items() if data is not None]
+        for start in range(0, len(put), _ONE_STATEMENT_ROWS):
+            some = put[start : start + _ONE_STATEMENT_ROWS]
+            statement = "INSERT OR REPLACE INTO index_pages VALUES (?, ?, ?)"
+            if len(some) == _ONE_STATEMENT_ROWS and sum(len(data) for _, _, data in some) <= _ONE_STATEMENT_BYTES:
+                db.execute(statement + ", (?, ?, ?)" * (len(some) - 1), [value for page in some for value in page])
+            else:
+                db.executemany(statement, some)
+        return True
 
 
 def indexed(db: Connection, session_id: str) -> int:
-    rows = db.execute("SELECT CAST(indexed AS INTEGER) FROM sessions WHERE id = ?", (session_id,)).fetchall()
-    return rows[0][0] if rows else 0
+    query = f"SELECT coalesce(max(seq), 0) FROM terms WHERE session = {_KEY} AND term = x''"
+    return int(db.execute(query, (session_id,)).fetchall()[0][0])
 
 
-def documents(
-    db: Connection, session_id: str, terms: Sequence[tuple[int, Sequence[str]]]
-) -> tuple[bytes, list[tuple[int, str]]]:
-    """The half of indexing that only reads, so that commits need not wait for it."""
-    salt, tokens = _tokens(db, session_id, {term for _, some in terms for term in some})
-    return salt, [(seq, " ".join([tokens[term] for term in some])) for seq, some in terms if some and tokens]
-
-
-def index(db: Connection, session_id: str, after: int, through: Head, salt: bytes, rows: list[tuple[int, str]]) -> None:
+def index(
+    db: Connection, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]
+) -> None:
     with transaction(db):
-        if _passes_through(db, session_id, through):
-            advance = "UPDATE sessions SET indexed = ? WHERE id = ? AND indexed = ? AND salt = ? RETURNING key"
-            for (key,) in db.execute(advance, (through.count, session_id, after, salt)).fetchall():
-                entries = [(key << 32 | seq, text) for seq, text in rows]
-                db.executemany("INSERT INTO search (rowid, terms) VALUES (?, ?)", entries)
+        if _passes_through(db, session_id, through) and indexed(db, session_id) == after:
+            rows = [(session_id, term.encode(errors="replace"), seq) for seq, some in terms for term in some]
+            rows.append((session_id, b"", through.count))
+            db.executemany(f"INSERT OR IGNORE INTO terms VALUES ({_KEY}, ?2, ?3)", rows)
 
 
 def find(db: Connection, session_id: str, terms: Sequence[str], limit: int) -> list[int]:
-    _, tokens = _tokens(db, session_id, terms)
-    if not tokens:
-        return []
-    query = f"SELECT rowid & {_SEQ} FROM search WHERE search MATCH ? ORDER BY rowid DESC LIMIT ?"
-    return [seq for (seq,) in db.execute(query, (" ".join(tokens.values()), _seq(limit)))]
+    query = f"SELECT seq FROM terms WHERE session = {_KEY} AND term = ?2"
+    found = [{seq for (seq,) in db.execute(query, (session_id, term.encode(errors="replace")))} for term in terms]
+    return sorted(set.intersection(*found), reverse=True)[:limit] if found else []

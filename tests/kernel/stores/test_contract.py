@@ -18,9 +18,9 @@ async def test_the_store_in_memory_keeps_the_contract(check):
 
 
 class Unfenced(SQLiteStore):
-    async def append(self, session_id, expected, rows, blobs=()):
+    async def append(self, session_id, expected, rows, *rest):
         if await self.head(session_id) == expected:
-            await super().append(session_id, expected, rows, blobs)
+            await super().append(session_id, expected, rows, *rest)
 
 
 class Generous(SQLiteStore):
@@ -29,7 +29,7 @@ class Generous(SQLiteStore):
 
 
 class Hoarding(SQLiteStore):
-    async def delete(self, session_id):
+    async def delete(self, *session_ids):
         pass
 
 

@@ -8,6 +8,7 @@ import pytest
 from foldline.kernel.stores import SQLiteStore, StoreError
 from foldline.kernel.stores.contract import extend, opened
 from foldline.kernel.stores.sqlite import file as sqlite_file
+from foldline.kernel.stores.sqlite import scrub
 
 pytestmark = pytest.mark.anyio
 
@@ -61,8 +62,8 @@ async def test_a_file_that_is_no_database_is_refused(path, text):
 
 async def test_a_newer_format_is_refused(path):
     await fill(path)
-    sql(path, "PRAGMA user_version = 2")
-    await assert_refused_and_unchanged(path, "has format 2.*Upgrade")
+    sql(path, "PRAGMA user_version = 3")
+    await assert_refused_and_unchanged(path, "has format 3.*Upgrade")
 
 
 async def test_a_truncated_file_is_called_damaged(path):
@@ -136,13 +137,12 @@ async def test_deleting_leaves_nothing_in_tables_index_or_files(path):
             await store.delete(name)
             assert not any(name.encode() in data for data in files(path.parent).values())
     with closing(sqlite3.connect(path)) as db:
-        db.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, search, row)")
         for table in "sessions", "events", "blobs", "blob_uses", "terms":
             assert db.execute(f"SELECT * FROM {table}").fetchall() == []
 
 
 async def test_deleting_says_when_a_reader_keeps_the_bytes_on_disk(path, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "SCRUB_SECONDS", 0)
+    monkeypatch.setattr(scrub, "SCRUB_SECONDS", 0)
     async with opened(SQLiteStore(path)) as store:
         await extend(store, "s", b"secret")
         with closing(sqlite3.connect(path)) as backup:

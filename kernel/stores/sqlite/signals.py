@@ -1,0 +1,231 @@
+"""Messages between the processes that share a SQLite store, over Unix sockets and with no server.
+
+Each store that listens has a socket in `/tmp/foldline-<user id>`, a folder that only that user can enter. Its name is
+a hash of the database's identity, followed by the store's address. The sockets are not beside the database, because a
+socket's path can have only about 100 bytes, and because they would break any code that reads or copies that folder.
+
+A sender keeps one connection to each receiver, and writes each message to it after its length. One thread does all of
+the waiting, and sleeps while nothing is sent.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import selectors
+import socket
+import stat
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from .forks import in_child, no_fork
+
+_ROOT = Path("/tmp")  # Not $TMPDIR, which can differ between the processes, and be too long.
+_LENGTH = struct.Struct(">Q")
+_READ_BYTES = 1 << 18
+_BACKLOG_BYTES = 16 << 20  # Messages for a receiver that is this far behind are dropped.
+_FLUSH_SECONDS = 0.25  # How long closing waits for receivers to take what is left.
+_ADDRESS = re.compile("[0-9a-f]{16}")
+
+
+def new_address() -> str:
+    return os.urandom(8).hex()
+
+
+def _private_folder() -> Path:
+    folder = _ROOT / f"foldline-{os.geteuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not a folder that only this user can enter")
+    return folder
+
+
+class Signals:
+    """One open store's end. Making one raises `OSError` if there is nowhere safe for sockets."""
+
+    def __init__(self, database: Path, address: str) -> None:
+        status = database.stat()
+        self._prefix = hashlib.sha256(f"{status.st_dev} {status.st_ino}".encode()).hexdigest()[:16] + "-"
+        self._folder, self._address = _private_folder(), address
+        self._deliver: Callable[[bytes], None] = lambda message: None
+        self._listener: socket.socket | None = None
+        self._peers: dict[str, socket.socket] = {}  # Connections to receivers, by their address.
+        self._unsent: dict[socket.socket, bytearray] = {}  # For each of those.
+        self._unread: dict[socket.socket, bytearray] = {}  # For each connection from a sender.
+        self._closing_at: float | None = None
+        self._lock = threading.Lock()  # Guards `_peers` and `_unsent`.
+        with no_fork:
+            self._alarm, self._bell = socket.socketpair()  # Wakes the thread, to look at what there is to wait for.
+            in_child.add(self._close_sockets)
+        self._bell.setblocking(False)
+        self._thread = threading.Thread(target=self._work, name="foldline-signals", daemon=True)
+        self._thread.start()
+
+    def _path(self, address: str) -> str:
+        return str(self._folder / f"{self._prefix}{address}")
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            self._bell.send(b"!")
+
+    def listen(self, deliver: Callable[[bytes], None]) -> None:
+        """Have `deliver` called, on another thread, with each message."""
+        self._deliver = deliver
+        path = self._path(self._address)
+        with no_fork, socket.socket(socket.AF_UNIX) as listener:
+            # A socket that refuses connections is taken for a dead process's, so it gets its name once it listens.
+            listener.bind(f"{path}.new")
+            listener.listen(socket.SOMAXCONN)
+            listener.setblocking(False)
+            os.rename(f"{path}.new", path)
+            self._listener = listener.dup()
+        self._wake()
+
+    def send(self, message: bytes, to: str | None) -> None:
+        """Never blocks. What a receiver cannot take at once is left for the thread."""
+        frame = _LENGTH.pack(len(message)) + message
+        for address in self._others() if to is None else [to]:
+            with self._lock:
+                peer = self._peers.get(address) or self._connect(address)
+                if peer and len(unsent := self._unsent[peer]) < _BACKLOG_BYTES:
+                    idle = not unsent
+                    unsent += frame
+                    if idle:
+                        self._write(peer)
+                        if unsent:
+                            self._wake()
+
+    def _others(self) -> list[str]:
+        names = []
+        with suppress(OSError):
+            names = os.listdir(self._folder)
+        addresses = [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+        return [address for address in addresses if address != self._address]
+
+    def _connect(self, address: str) -> socket.socket | None:
+        if not _ADDRESS.fullmatch(address):
+            return None
+        with no_fork:
+            if peer := _dial(self._path(address)):
+                self._peers[address], self._unsent[peer] = peer, bytearray()
+                self._wake()
+        return peer
+
+    def _write(self, peer: socket.socket) -> None:
+        unsent = self._unsent[peer]
+        try:
+            del unsent[: peer.send(unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
+        except BlockingIOError:
+            pass
+        except OSError:  # The receiver is gone. The thread sees that too, and closes the connection.
+            unsent.clear()
+
+    def close(self) -> None:
+        """Stop listening, and wait a moment for what has been sent to be taken."""
+        with suppress(OSError):
+            os.unlink(self._path(self._address))
+        self._closing_at = time.monotonic() + _FLUSH_SECONDS
+        self._wake()
+        self._thread.join()
+        self._close_sockets()
+
+    def _close_sockets(self) -> None:
+        with no_fork:
+            in_child.discard(self._close_sockets)
+            for one in self._alarm, self._bell, self._listener, *self._unsent, *self._unread:
+                if one:
+                    one.close()
+
+    # The thread
+
+    def _work(self) -> None:
+        self._clear_dead()
+        while self._closing_at is None:
+            self._serve(None)
+        while any(self._unsent.values()) and (seconds := self._closing_at - time.monotonic()) > 0:
+            self._serve(seconds)
+
+    def _clear_dead(self) -> None:
+        """Remove the sockets that dead processes left, whatever their store, since it may never be opened again."""
+        with suppress(OSError):
+            for path in self._folder.iterdir():
+                if not path.suffix:
+                    with no_fork:
+                        if alive := _dial(str(path)):
+                            alive.close()
+
+    def _serve(self, seconds: float | None) -> None:
+        with selectors.PollSelector() as selector:  # It has no descriptor of its own for a forked child to share.
+            selector.register(self._alarm, selectors.EVENT_READ, lambda alarm: alarm.recv(_READ_BYTES))
+            if self._listener:
+                selector.register(self._listener, selectors.EVENT_READ, self._accept)
+            for sender in self._unread:
+                selector.register(sender, selectors.EVENT_READ, self._read)
+            with self._lock:
+                for peer, unsent in self._unsent.items():
+                    if unsent:
+                        selector.register(peer, selectors.EVENT_WRITE, self._flush)
+                    else:  # A receiver writes nothing, so its end is readable only once it is closed.
+                        selector.register(peer, selectors.EVENT_READ, self._hang_up)
+            for key, _ in selector.select(seconds):
+                key.data(key.fileobj)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            with no_fork:
+                sender, _ = listener.accept()
+                self._unread[sender] = bytearray()
+            sender.setblocking(False)
+        except OSError:  # Most likely the process is out of descriptors, and trying again at once would spin.
+            time.sleep(0.01)
+
+    def _read(self, sender: socket.socket) -> None:
+        try:
+            data = sender.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            with no_fork:
+                del self._unread[sender]
+                sender.close()
+            return
+        unread = self._unread[sender]
+        unread += data
+        while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+            self._deliver(bytes(unread[_LENGTH.size : end]))
+            del unread[:end]
+
+    def _flush(self, peer: socket.socket) -> None:
+        with self._lock:
+            self._write(peer)
+
+    def _hang_up(self, peer: socket.socket) -> None:
+        with self._lock, no_fork:
+            self._peers = {address: other for address, other in self._peers.items() if other is not peer}
+            del self._unsent[peer]
+            peer.close()
+
+
+def _dial(path: str) -> socket.socket | None:
+    """A connection to the socket at `path`, if it takes one at once. If its process is dead, the socket is removed."""
+    peer = None
+    try:
+        peer = socket.socket(socket.AF_UNIX)
+        peer.setblocking(False)
+        peer.connect(path)
+    except OSError as error:
+        if peer:
+            peer.close()
+        if isinstance(error, ConnectionRefusedError):
+            with suppress(OSError):
+                os.unlink(path)
+        return None
+    return peer
