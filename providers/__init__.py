@@ -1,8 +1,14 @@
-"""Models: three wire formats over HTTP, and a scripted one for tests. `conformance` checks a provider of your own."""
+"""Models: three wire formats over HTTP, any model of pydantic-ai's, and a scripted one for tests.
+
+`Fallback` chains several. `HTTPProvider` and `StreamReader` are for a wire format of your own, which
+`foldline.providers.conformance` can check.
+"""
 
 from .anthropic.provider import Anthropic
 from .base import HTTPProvider
 from .errors.classify import classify_error
+from .fallback import Fallback
+from .http.reader import ErrorEvent, StreamReader
 from .openai_chat.provider import OpenAIChat
 from .openai_responses.provider import OpenAIResponses
 from .registry import from_name
@@ -10,10 +16,13 @@ from .scripted import ScriptedProvider
 
 __all__ = [
     "Anthropic",
+    "ErrorEvent",
+    "Fallback",
     "HTTPProvider",
     "OpenAIChat",
     "OpenAIResponses",
     "ScriptedProvider",
+    "StreamReader",
     "classify_error",
     "from_name",
 ]

@@ -10,26 +10,31 @@ from .openai_chat.provider import OpenAIChat
 from .openai_responses.provider import OpenAIResponses
 from .vendors import VENDORS
 
-_FORMATS: dict[str, type[HTTPProvider]] = {
-    "openai": OpenAIResponses,
-    "openai-responses": OpenAIResponses,
-    "openai-chat": OpenAIChat,
-    "anthropic": Anthropic,
-}
+_APIS: dict[str, type[HTTPProvider]] = {"chat": OpenAIChat, "responses": OpenAIResponses, "messages": Anthropic}
+
+# These name a wire format, which many servers speak. So with a `base_url`, it is the address that tells the vendor.
+_FORMATS = {"openai": "responses", "openai-responses": "responses", "openai-chat": "chat", "anthropic": "messages"}
 
 
 def from_name(name: str, **options: Any) -> HTTPProvider:
-    """The provider for `VENDOR:MODEL`, such as `anthropic:claude-opus-5-6` or `ollama:qwen3:8b`.
+    """Make the provider that a string names.
 
-    `options` go to its constructor, and one that is None is left out. With a `base_url`, a name with no known vendor
-    is a model on a Chat Completions server. Raises `ValueError` for a name that picks nothing.
+    Args:
+        name: `VENDOR:MODEL`, such as `anthropic:claude-opus-5-6` or `ollama:qwen3:8b`. With a `base_url`, a name with
+            no known vendor is a model on a Chat Completions server.
+        **options: Arguments of `HTTPProvider`. One that is `None` is left out.
+
+    Raises:
+        ValueError: The name picks nothing, or an option is not valid.
     """
     options = {option: value for option, value in options.items() if value is not None}
     vendor, colon, model = name.partition(":")
     if colon and vendor in _FORMATS:
-        return _FORMATS[vendor](model, **options)
+        return _APIS[_FORMATS[vendor]](model, **options)
     if colon and vendor in VENDORS:
-        return OpenAIChat(model, **{"vendor": vendor, **options})
+        if not (VENDORS[vendor].base_url or options.get("base_url")):
+            raise ValueError(f"{vendor} has an address for each customer or region, so give its base URL too.")
+        return _APIS[VENDORS[vendor].api](model, **{"vendor": vendor, **options})
     if options.get("base_url"):
         return OpenAIChat(name, **options)
     raise ValueError(

@@ -29,7 +29,16 @@ class _Complaint(NamedTuple):
 
 
 def classify_error(status: int, body: str, headers: Mapping[str, str] | None = None) -> ProviderError:
-    """The error for a refusal. For an event in a stream, `status` is 200 and `body` is the event's data."""
+    """Tell what a server's refusal means.
+
+    Args:
+        status: The HTTP status. For an event in a stream, pass 200.
+        body: The response's text, or the event's data. Take any key out of it first, since the error quotes it.
+        headers: The response's headers, with names in lower case. They may say how long to wait.
+
+    Returns:
+        An error to raise, with its `kind` and any limits that the server stated.
+    """
     complaint = _read(body)
     message = plain(complaint.message[:_READ])
     text = "\n".join([message, *map(plain, complaint.labels[:_LABELS])])
@@ -82,6 +91,8 @@ def _kind(status: int, message: str, text: str) -> ErrorKind:
     def says(pattern: str) -> bool:
         return re.search(pattern, text) is not None
 
+    if says(wordings.MODELS_MISTAKE):  # Its text is about what the model wrote, and another attempt may do better.
+        return "capacity"
     if status == 402 or says(wordings.BILLING):
         return "billing"
     if status == 429 or says(wordings.THROTTLED):

@@ -37,6 +37,7 @@ AUTH = (
     r"authentication|unauthori[sz]ed|permission (?:error|denied)|(?:incorrect|invalid) api[ -]?key|"
     r"(?:api[ -]?key|(?:security|access) token).{0,40}(?:not valid|invalid|expired)"
 )
+MODELS_MISTAKE = r"code: (?:tool use|output parse|json validate) failed"
 STRAINED = r"overload|timed? ?out|first token|concurren"
 BUSY = rf"{STRAINED}|server error|api error|unavailable|internal|capacity|try (?:\w+ ){{0,2}}again|upstream"
 FINAL = r"invalid|not found|policy|inappropriate|content filter|moderation"

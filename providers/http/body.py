@@ -19,6 +19,7 @@ class Body:
     def __init__(self, dialect: object, fixed: Json, key: str) -> None:
         self.dialect = dialect  # All else that the encoding depends on.
         self.messages = 0  # How many of the request's messages the array stands for.
+        self.carried: Json = {}  # Fields that those messages add to the request.
         self._blocks: list[bytes] = []
         self._open = bytearray(_encode({**fixed, key: []})[:-2])
         self._comma = b""

@@ -6,14 +6,16 @@ by default each request in flight has a bare connection from httpx's core, and t
 
 from __future__ import annotations
 
-import codecs
 import functools
+import os
 import resource
+import ssl
+import sys
 import threading
 import urllib.request
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import anyio
 import anyio.lowlevel
@@ -22,8 +24,8 @@ import httpx
 
 from foldline.runtime.errors import ProviderError
 
-MAX_RESPONSE_BYTES = 256 * 2**20  # 128,000 tokens, each in an event of its own, take about 40 MB.
-_MAX_ERROR_BYTES = _LARGE_BYTES = 2**20
+_LARGE_BYTES = 2**20  # A server that hangs up on a smaller request has some other reason than its size.
+_KEEP_ALIVE_SECONDS = 60
 
 _BROKEN = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
 SILENCE = (httpx.ReadTimeout, httpcore.ReadTimeout)
@@ -59,27 +61,19 @@ class _Blocks(httpx.AsyncByteStream):
         raise StopAsyncIteration
 
 
-class Answer(httpx.Response):
-    """A response whose body is read only as text, straight from `chunks`, and only up to a limit."""
+class Answer(NamedTuple):
+    status: int
+    headers: httpx.Headers
+    chunks: AsyncIterator[bytes]  # The body, decompressed.
 
-    def __init__(self, status: int, headers: Any, chunks: AsyncIterator[bytes]) -> None:
-        super().__init__(status, headers=headers, stream=_Blocks(()))
-        self._chunks = chunks
-
-    async def aiter_text(self, chunk_size: int | None = None) -> AsyncIterator[str]:
-        """JSON and event streams are UTF-8 whatever the header says, and may have a BOM."""
-        decode = codecs.getincrementaldecoder("utf-8-sig")("replace").decode
-        size, limit = 0, MAX_RESPONSE_BYTES if self.is_success else _MAX_ERROR_BYTES
-        async for chunk in self._chunks:
-            if (size := size + len(chunk)) > limit:
-                raise ProviderError(f"The server's response is longer than the limit of {limit >> 20} MiB.")
-            yield decode(chunk)
-
-    async def whole_text(self) -> str:
-        return "".join([text async for text in self.aiter_text()])
+    @property
+    def succeeded(self) -> bool:
+        return 200 <= self.status < 300
 
 
 class UsersClient:
+    """Sends through the `http_client` that the user gave."""
+
     def __init__(self, client: httpx.AsyncClient, timeout: httpx.Timeout) -> None:
         self._client, self._extensions = client, {"timeout": timeout.as_dict()}
 
@@ -128,6 +122,7 @@ class Connections:
 
     @functools.cached_property
     def _maker(self) -> httpcore.AsyncConnectionPool:
+        """Makes connections that go through the environment's proxy. It never holds any of them."""
         url, proxies, proxy = self._url, urllib.request.getproxies(), None
         address = proxies.get(url.scheme) or proxies.get("all")
         if address and not any(map(urllib.request.proxy_bypass, (url.host, url.netloc.decode()))):
@@ -138,10 +133,10 @@ class Connections:
                 raise ProviderError(problem) from None
             proxy = httpcore.Proxy(str(parsed.url), parsed.raw_auth)
         try:
-            tls = httpx.create_ssl_context() if url.scheme == "https" else None  # Loading the certificates is slow.
+            tls = _tls_context() if url.scheme == "https" else None  # Loading the certificates is slow.
         except OSError as error:
             raise ProviderError(f"The certificates could not be loaded ({error}). Check SSL_CERT_FILE.") from None
-        return httpcore.AsyncConnectionPool(tls, proxy, keepalive_expiry=60)
+        return httpcore.AsyncConnectionPool(tls, proxy, keepalive_expiry=_KEEP_ALIVE_SECONDS)
 
     @asynccontextmanager
     async def send(self, url: httpx.URL, headers: Mapping[str, str], body: Sequence[bytes]) -> AsyncIterator[Answer]:
@@ -166,7 +161,7 @@ class Connections:
                         if not blocks.sent and sum(map(len, body)) > _LARGE_BYTES:
                             raise UploadCut("the server stopped reading the request") from error
                         raise
-                    yield Answer(response.status, response.headers, _decoded(response))
+                    yield _answer(response)
                     await response.aclose()
                     if kept := connection.is_idle():
                         pool.idle.append(connection)
@@ -184,9 +179,19 @@ class Connections:
                 await idle.pop().aclose()
 
 
-def _decoded(response: httpcore.Response) -> AsyncIterator[bytes]:
-    """Nothing asks for a compressed body, but a gateway may send one."""
-    stream = cast(AsyncIterable[bytes], response.stream)
-    if any(name.lower() == b"content-encoding" for name, _ in response.headers):
-        return httpx.Response(200, headers=response.headers, content=stream).aiter_bytes()
-    return aiter(stream)
+def _answer(response: httpcore.Response) -> Answer:
+    headers, stream = httpx.Headers(response.headers), cast(AsyncIterable[bytes], response.stream)
+    if "content-encoding" in headers:  # Nothing asks for a compressed body, but a gateway may send one.
+        stream = httpx.Response(200, headers=headers, content=stream).aiter_bytes()
+    return Answer(response.status, headers, aiter(stream))
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trusts what `SSL_CERT_FILE` or `SSL_CERT_DIR` names, or else what the system trusts, as the official SDKs do."""
+    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
+    # Where OpenSSL finds the system's certificates itself, truststore would only load them again for each connection.
+    if file or folder or (sys.platform == "linux" and ssl.get_default_verify_paths().cafile):
+        return ssl.create_default_context(cafile=file, capath=folder)
+    import truststore
+
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
@@ -22,6 +23,13 @@ _WINDOW_KEYS = (
     "max_context_length",  # Mistral
 )
 
+_OLLAMA_DEFAULT = 4096
+_OLLAMA_ADVICE = (
+    "Ollama serves %s with a window of only %d tokens, so sessions will fold very often. "
+    "To raise it, restart Ollama with OLLAMA_CONTEXT_LENGTH set, for example to 32768."
+)
+_logger = logging.getLogger("foldline")
+
 
 class Served(NamedTuple):
     window: int
@@ -31,11 +39,12 @@ class Served(NamedTuple):
 async def ask_server(endpoint: Endpoint, vendor: str, model: str) -> Served | None:
     """Raises `ProviderError` only if the server is down or refuses the key."""
     match vendor:
-        case "openai":  # Its list states no windows.
-            return None
         case "ollama":  # It picks the window as it loads the model, and a request with no prompt loads it.
             await _page(endpoint, "../api/generate", msgspec.json.encode({"model": model, "stream": False}))
-            return _stated(_find(await _page(endpoint, "../api/ps"), model))
+            served = _stated(_find(await _page(endpoint, "../api/ps"), model))
+            if served and served.window <= _OLLAMA_DEFAULT:
+                _logger.warning(_OLLAMA_ADVICE, model, served.window)
+            return served
         case "lmstudio":
             return _stated(_find(await _page(endpoint, "../api/v0/models"), model), ("loaded_context_length",))
         case "anthropic" | "anthropic-compatible":  # The list is paged, and leaves out aliases.

@@ -1,41 +1,42 @@
-"""One server's HTTP: requests, event streams, timeouts and retries. No error that leaves here holds a key."""
+"""One server's HTTP: requests, timeouts and retries. No error that leaves here holds a key."""
 
 from __future__ import annotations
 
 import base64
 import itertools
-import random
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 import anyio
 import httpx
 import msgspec
-from httpx_sse import EventSource
 
 from foldline.providers.errors.classify import classify_error
+from foldline.providers.errors.retry import wait_before_retry
 from foldline.runtime.errors import ErrorKind, ProviderError
 from foldline.runtime.provider import Emit
-from foldline.runtime.updates import TextReset
+from foldline.runtime.updates import Delta, TextReset
 
 from .connections import FAILURES, SILENCE, Answer, Connections, UploadCut, UsersClient
-from .reader import ErrorEvent, Reader
+from .credentials import Credentials
+from .events import QUOTED, ResponseBody, Stalled
+from .reader import StreamReader
 
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10.0
-_LINGER_SECONDS = 1.0
-_LONGEST_WAIT = 120.0
-_TRANSIENT = ("rate_limit", "capacity", "connection")
 
 
 class Endpoint:
+    """`label` starts every error. `headers` replace those of `credentials`."""
+
     def __init__(
         self,
         base_url: str,
         headers: Mapping[str, str],
+        credentials: Credentials,
         *,
         label: str,
         max_retries: int,
@@ -49,122 +50,106 @@ class Endpoint:
         if url.userinfo:
             basic = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             self._headers["authorization"] = f"Basic {basic}"
-        named = [*self._headers.items(), *url.params.items(), ("key", url.password)]
-        values = [value.rpartition(" ")[2] for name, value in named if re.search("auth|key|token|secret|cookie", name)]
-        self._secrets = [value for value in values if len(value) >= 8]  # Shorter ones are placeholders such as "none".
+        credentials.hide([*self._headers.items(), *url.params.items(), ("key", url.password)])
+        self._credentials, self._redact = credentials, credentials.redact
         self._label, self._max_retries, self._idle_timeout = label, max_retries, idle_timeout
         timeout = httpx.Timeout(idle_timeout, connect=_CONNECT_SECONDS, pool=None)
         self._sender = UsersClient(http_client, timeout) if http_client else Connections(url, max_connections, timeout)
         self._urls: dict[str, httpx.URL] = {}
 
     async def stream(
-        self, path: str, body: Sequence[bytes], headers: Mapping[str, str], start: Callable[[], Reader], emit: Emit
-    ) -> Reader:
-        """Feed the reply's events to a reader from `start`, a new one for each attempt. Return the one that ended."""
-        spoke = False
-
-        async def read(response: Answer) -> Reader:
-            nonlocal spoke
-            if "text/event-stream" not in response.headers.get("content-type", ""):
-                raise self._unexpected(response, await response.whole_text(), "an event stream")
-            reader, failure = start(), None
-            try:
-                # Reading to the end keeps the connection, but a server that lingers after its last event is left.
-                with anyio.CancelScope() as scope:
-                    async with aclosing(EventSource(response).aiter_sse()) as events:
-                        async for event in events:
-                            if failure or reader.closed or not event.data:
-                                continue
-                            failure = self._feed(reader, event.event, event.data)
-                            while reader.deltas:
-                                spoke = True
-                                emit(reader.deltas.pop(0))
-                            if failure or reader.closed:
-                                scope.deadline = anyio.current_time() + _LINGER_SECONDS
-            except FAILURES:
-                if not (failure or reader.closed):
-                    raise
-            if failure or not reader.whole:
-                raise failure or ProviderError("The stream ended before the reply did.", "connection")
-            return reader
-
-        def retract() -> None:
-            nonlocal spoke
-            if spoke:
-                spoke = False
-                emit(TextReset())
-
-        return await self._retry(path, body, headers, read, retract)
-
-    async def fetch(self, path: str, shape: type[T], body: Sequence[bytes] = ()) -> T:
-        """POST `body`, or GET if there is none, and decode the JSON that comes back."""
-
-        async def read(response: Answer) -> T:
-            text = await response.whole_text()
-            try:
-                return msgspec.json.decode(text, type=shape)
-            except (ValueError, RecursionError):
-                raise self._unexpected(response, text, "the JSON expected") from None
-
-        return await self._retry(path, body, {}, read, lambda: None)
-
-    async def aclose(self) -> None:
-        await self._sender.aclose()
-
-    def _feed(self, reader: Reader, event: str, data: str) -> ProviderError | None:
-        try:
-            if event == "error":
-                raise ErrorEvent
-            if event not in ("ping", "keepalive"):
-                reader.feed(data)
-        except ErrorEvent:
-            return classify_error(200, self._redact(data))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return ProviderError(f"The stream holds a malformed event: {self._redact(data)[:200]!r}", "connection")
-        return None
-
-    async def _retry(
         self,
         path: str,
         body: Sequence[bytes],
         headers: Mapping[str, str],
-        read: Callable[[Answer], Awaitable[T]],
-        retract: Callable[[], None],
+        start: Callable[[], StreamReader],
+        emit: Emit,
+    ) -> StreamReader:
+        """Feed the reply's events to a reader from `start`, a new one for each attempt. Return the one that ended."""
+        spoke = False
+
+        def speak(delta: Delta) -> None:
+            nonlocal spoke
+            spoke = not isinstance(delta, TextReset)
+            emit(delta)
+
+        async def read(answer: Answer) -> StreamReader:
+            reader = start()
+            if answer.succeeded and "text/event-stream" in answer.headers.get("content-type", ""):
+                try:
+                    await self._body_of(answer).feed(reader, speak)
+                except Exception:
+                    if spoke:
+                        speak(TextReset())
+                    raise
+            elif not reader.salvage(text := await self._text_of(answer)):
+                raise _unexpected(answer, text, "an event stream")
+            return reader
+
+        return await self._send(path, body, headers, read)
+
+    async def fetch(self, path: str, shape: type[T], body: Sequence[bytes] = ()) -> T:
+        """POST `body`, or GET if there is none, and decode the JSON that comes back."""
+
+        async def read(answer: Answer) -> T:
+            text = await self._text_of(answer)
+            if answer.succeeded:
+                with suppress(ValueError, RecursionError):
+                    return msgspec.json.decode(text, type=shape)
+            raise _unexpected(answer, text, "the JSON expected")
+
+        return await self._send(path, body, {}, read)
+
+    async def aclose(self) -> None:
+        await self._sender.aclose()
+
+    async def _send(
+        self, path: str, body: Sequence[bytes], headers: Mapping[str, str], read: Callable[[Answer], Awaitable[T]]
     ) -> T:
+        """Try until `read` returns, or there is no point in trying again."""
         fields, attempts = {**self._headers, **headers}, itertools.count(1)
         if body:
             fields |= {"content-type": "application/json", "content-length": str(sum(map(len, body)))}
+        may_renew = self._credentials.renewable
         while True:
             advice, attempt = None, next(attempts)
             try:
-                async with self._sender.send(self._url(path), fields, body) as response:
-                    if response.is_success:
-                        return await read(response)
-                    advice = response.headers.get("x-should-retry")
-                    text = ""
-                    with suppress(*FAILURES):  # The status says enough.
-                        text = self._redact(await response.whole_text())
-                    error = classify_error(response.status_code, text, response.headers)
-            except ProviderError as raised:
-                error = raised
-            except SILENCE:
-                silence = f"The server sent nothing for {self._idle_timeout:g} s. If it is slow, raise idle_timeout="
-                error = ProviderError(silence, "connection")
-            except UploadCut:  # Once may be chance.
-                kind: ErrorKind = "bytes" if attempt > min(self._max_retries, 1) else "connection"
-                error = ProviderError("The server hung up while a large request was being sent.", kind)
-            except FAILURES as raised:
-                cause = f"{type(raised).__name__}: {self._redact(_first_words(raised))}".removesuffix(": ")
-                error = ProviderError(f"The connection failed ({cause}). Check the server and its URL.", "connection")
-            wait = error.retry_after
-            if wait is None:
-                wait = min(0.25 * 2 ** min(attempt, 8), 8) * random.uniform(0.75, 1)
-            transient = advice == "true" if advice else error.kind in _TRANSIENT
-            if not transient or attempt > self._max_retries or wait > _LONGEST_WAIT:
+                signed = await self._credentials.headers() | fields
+                async with self._sender.send(self._url(path), signed, body) as answer:
+                    advice = None if answer.succeeded else answer.headers.get("x-should-retry")
+                    return await read(answer)
+            except (ProviderError, Stalled, *FAILURES) as raised:
+                error = self._explain(raised, attempt)
+            if error.status == 401 and may_renew:  # The token may have expired on its way.
+                may_renew = False
+                continue
+            if (wait := wait_before_retry(error, attempt, self._max_retries, advice)) is None:
                 error.args = (f"{self._label}: {self._redact(str(error))}",)  # JSON's escapes can hide a key.
                 raise error
-            retract()
             await anyio.sleep(wait)
+
+    def _explain(self, failure: Exception, attempt: int) -> ProviderError:
+        if isinstance(failure, ProviderError):
+            return failure
+        if isinstance(failure, (Stalled, *SILENCE)):
+            silence = f"The server sent nothing of its reply for {self._idle_timeout:g} s."
+            return ProviderError(f"{silence} If it is slow, raise idle_timeout=", "connection")
+        if isinstance(failure, UploadCut):  # Once may be chance.
+            kind: ErrorKind = "bytes" if attempt > min(self._max_retries, 1) else "connection"
+            return ProviderError("The server hung up while a large request was being sent.", kind)
+        cause = f"{type(failure).__name__}: {self._redact(_first_words(failure))}".removesuffix(": ")
+        return ProviderError(f"The connection failed ({cause}). Check the server and its URL.", "connection")
+
+    def _body_of(self, answer: Answer) -> ResponseBody:
+        return ResponseBody(answer, self._idle_timeout, self._redact)
+
+    async def _text_of(self, answer: Answer) -> str:
+        try:
+            return await self._body_of(answer).text()
+        except (Stalled, *FAILURES):
+            if answer.succeeded:
+                raise
+            return ""  # The status says enough.
 
     def _url(self, path: str) -> httpx.URL:
         if (url := self._urls.get(path)) is None:
@@ -172,16 +157,13 @@ class Endpoint:
             url = self._urls[path] = joined.copy_with(query=self._base.query or None)
         return url
 
-    def _unexpected(self, response: Answer, text: str, wanted: str) -> ProviderError:
-        text = self._redact(text)
-        if re.match(r'[\s\[{]+.{0,200}"error"', text, re.DOTALL):
-            return classify_error(200, text, response.headers)
-        return ProviderError(f"The server's answer is not {wanted}, so check base_url. It begins {text[:200]!r}")
 
-    def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[redacted]")
-        return text
+def _unexpected(answer: Answer, text: str, wanted: str) -> ProviderError:
+    if not answer.succeeded:
+        return classify_error(answer.status, text, answer.headers)
+    if re.match(r'[\s\[{]+.{0,200}"error"', text, re.DOTALL):
+        return classify_error(200, text, answer.headers)
+    return ProviderError(f"The server's answer is not {wanted}, so check base_url. It begins {text.strip()[:QUOTED]!r}")
 
 
 def _first_words(error: BaseException | None) -> str:

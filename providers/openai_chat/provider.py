@@ -3,63 +3,74 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import msgspec
 
-from foldline.providers.base import NO_TEXT, HTTPProvider, Quirk
+from foldline.providers.base import NO_TEXT, HTTPProvider
 from foldline.providers.http.body import Json
-from foldline.runtime.log.content import Content, Media, Opaque, Text, Thinking
+from foldline.providers.schemas import portable, strict
+from foldline.runtime.log.content import Content, Media, Opaque, Text, Thinking, ToolSpec
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
 from foldline.runtime.log.openai_chat import chat_call, chat_content
 from foldline.runtime.provider import Request
 
 from .stream import ChatReader
 
-_QUIRKS = {
-    "alternating_roles": Quirk(r"(?i)unexpected role 'user' after|roles must alternate|successive user", "mistral"),
-    "short_call_ids": Quirk(r"(?i)tool call id.{0,80}length (of )?9", "mistral"),
-    "no_stream_options": Quirk(r"stream_options", "mistral"),
-    "reasoning_required": Quirk(
-        r"reasoning_content.{0,40}(passed back|missing)|Missing .reasoning_content", "deepseek"
-    ),
-    "signature_required": Quirk(r"missing a .?thought_signature", "gemini"),
-    "max_completion_tokens": Quirk(r"Use .max_completion_tokens. instead", "openai"),
-}
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # Google's documented stand-in.
+_SHOW_THOUGHTS = {"google": {"thinking_config": {"include_thoughts": True}}}
+_SHORT_ID = 9  # Mistral takes only call ids of exactly this many letters and digits.
+_SAME_NAMES = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "reasoning_effort")
 
 
 class OpenAIChat(HTTPProvider):
-    """A model behind `POST {base_url}/chat/completions`."""
+    """A model behind `POST {base_url}/chat/completions`. It takes the arguments of `HTTPProvider`."""
+
+    path = "chat/completions"
+    reader = ChatReader
+    setting_fields: ClassVar[Mapping[str, str]] = {**{name: name for name in _SAME_NAMES}, "stop_sequences": "stop"}
 
     _home = "openai"
-    _path = "chat/completions"
-    _array = "messages"
-    _reader = ChatReader
-    _known_quirks = _QUIRKS
 
-    def _fixed(self, request: Request) -> Json:
-        functions = [
-            {"name": tool.name, "description": tool.description, "parameters": msgspec.Raw(tool.schema)}
-            for tool in request.tools
-        ]
-        return {"tools": [{"type": "function", "function": function} for function in functions] + self._extra_tools}
+    def fixed_fields(self, request: Request) -> Json:
+        return {"tools": [self._tool(tool) for tool in request.tools] + self._extra_tools}
 
-    def _opening(self, request: Request) -> list[Json]:
-        return [{"role": "system", "content": request.instructions}] if request.instructions else []
+    def _tool(self, tool: ToolSpec) -> Json:
+        function: Json = {"name": tool.name, "description": tool.description, "parameters": portable(tool.schema)}
+        if self._profile.strict_tools and (schema := strict(tool.schema)):
+            function.update(parameters=schema, strict=True)
+        return {"type": "function", "function": function}
 
-    def _settings(self, cap: int | None) -> Json:
-        return {
-            "max_completion_tokens" if "max_completion_tokens" in self._quirks else "max_tokens": cap,
-            "reasoning_effort": self._effort,
-            "stream_options": None if "no_stream_options" in self._quirks else {"include_usage": True},
+    def opening_items(self, request: Request) -> list[Json]:
+        text = request.instructions
+        if text and self._profile.cache_control and (mark := self._breakpoint()):  # This one outlives a fold.
+            return [{"role": "system", "content": [{"type": "text", "text": text, "cache_control": mark}]}]
+        return [{"role": "system", "content": text}] if text else []
+
+    def request_fields(self, request: Request) -> Json:
+        profile, settings = self._profile, self._settings(request)
+        fields: Json = {
+            profile.cap_field: request.max_output_tokens,
+            "seed": None,
+            "stream_options": {"include_usage": True} if profile.stream_options else None,
+            "prompt_cache_key": self._cache_key(request),
+            "cache_control": self._moving_breakpoint(request) if profile.cache_control else None,
         }
+        fields[profile.seed_field] = settings.get("seed")
+        if schema := self._native_schema(request):
+            described = {"name": "answer", "strict": True, "schema": schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": described}
+        # Gemini refuses a request that has both its own thinking options and an effort.
+        if profile.thoughts_on_request and "reasoning_effort" not in settings | self._extra_body:
+            fields["extra_body"] = _SHOW_THOUGHTS
+        return fields
 
-    def _items(self, previous: Message | None, messages: Sequence[Message]) -> Iterator[Json]:
+    def history_items(self, previous: Message | None, messages: Sequence[Message]) -> Iterator[Json]:
         attachments: list[Content] = []
         for before, message, after in zip([previous, *messages], messages, [*messages[1:], None], strict=False):
             if isinstance(message, AssistantMessage):
-                if isinstance(before, AssistantMessage) and "alternating_roles" in self._quirks:
+                if isinstance(before, AssistantMessage) and self._profile.alternating_roles:
                     yield {"role": "user", "content": "Go on."}
                 yield self._assistant(message)
             elif isinstance(message, UserMessage):
@@ -76,26 +87,35 @@ class OpenAIChat(HTTPProvider):
                     attachments = []
 
     def _user(self, parts: tuple[Content, ...], *, in_turn: bool) -> Iterator[Json]:
-        if not in_turn and "alternating_roles" in self._quirks:
+        if not in_turn and self._profile.alternating_roles:
             yield {"role": "assistant", "content": "Noted."}
         texts = [part.text for part in parts if isinstance(part, Text)]
-        has_media = len(texts) < len(parts)  # Servers for text-only models may refuse a list.
-        yield {"role": "user", "content": chat_content(parts) if has_media else "\n".join(texts)}
+        # Servers for text-only models may refuse a list.
+        content = chat_content(parts) if len(texts) < len(parts) else "\n".join(texts)
+        if isinstance(content, list) and self._profile.pdf_as_document_url:
+            content = [_as_document(part["file"]) if part["type"] == "file" else part for part in content]
+        yield {"role": "user", "content": content}
 
     def _assistant(self, message: AssistantMessage) -> Json:
         calls = [chat_call(call) | {"id": self._call_id(call.id)} for call in message.calls]
         item: Json = {"role": "assistant", "content": message.text or (None if calls else NO_TEXT)}
         if calls:
             item["tool_calls"] = calls
-            if "signature_required" in self._quirks:
+            if self._profile.signature_required:
                 calls[0]["extra_content"] = _UNSIGNED
-        if "reasoning_required" in self._quirks:
+        if self._profile.reasoning_required:
             item["reasoning_content"] = ""
         for part in message.parts:
             if isinstance(part, Thinking | Opaque) and part.data:
                 match msgspec.json.decode(part.data):
                     case {"field": field} if isinstance(part, Thinking):
                         item[field] = part.text
+                    case {"chunk": signed} if isinstance(part, Thinking):
+                        thinking = {"type": "thinking", "thinking": [{"type": "text", "text": part.text}], **signed}
+                        answer = [{"type": "text", "text": item["content"]}] if item["content"] else []
+                        item["content"] = [thinking, *answer]
+                    case {"tag": tag} if isinstance(part, Thinking) and not isinstance(item["content"], list):
+                        item["content"] = f"<{tag}>{part.text}</{tag}>\n\n{message.text}"
                     case {"call": number, "extra_content": extra} if number < len(calls):
                         calls[number]["extra_content"] = extra
                     case {"reasoning_details": details}:
@@ -103,6 +123,10 @@ class OpenAIChat(HTTPProvider):
         return item
 
     def _call_id(self, call_id: str) -> str:
-        if "short_call_ids" not in self._quirks or (len(call_id) == 9 and call_id.isalnum()):
+        if not self._profile.short_call_ids or (len(call_id) == _SHORT_ID and call_id.isalnum()):
             return call_id
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        return hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID]
+
+
+def _as_document(file: Json) -> Json:
+    return {"type": "document_url", "document_url": file["file_data"], "document_name": file["filename"]}

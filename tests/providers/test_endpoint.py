@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from foldline.providers import OpenAIChat
-from foldline.providers.http import endpoint
+from foldline.providers.http import events
 from foldline.runtime import ProviderError, Request, TextReset
 from support.fake_calls import CALL, ask, assistant, shown, user
 from support.fake_chat import FakeChat
@@ -91,7 +91,7 @@ async def test_a_silent_server_is_given_up_on():
 
 
 async def test_a_server_that_lingers_after_its_last_event_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(endpoint, "_LINGER_SECONDS", 0)
+    monkeypatch.setattr(events, "_LINGER_SECONDS", 0)
     with FakeChat([Stream([HI, END, never := threading.Event(), b"data: {late\n\n"]), "Next"]) as fake:
         provider = fake.provider(max_connections=1)
         assert (await provider.generate(Request([user("Hello")]), print)).text == "Hi"
@@ -101,7 +101,7 @@ async def test_a_server_that_lingers_after_its_last_event_is_not_waited_for(monk
 
 
 async def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr("foldline.providers.http.connections.MAX_RESPONSE_BYTES", 2**20)
+    monkeypatch.setattr("foldline.providers.http.events.MAX_RESPONSE_BYTES", 2**20)
     with FakeChat([Stream([b"data: ", b"x" * 2**21])]) as fake:
         assert "limit of 1 MiB" in str(await failure(fake.provider()))
 

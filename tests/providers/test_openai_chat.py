@@ -85,10 +85,11 @@ async def test_interleaved_calls_with_repeated_or_missing_fields_are_joined():
     assert len({call.id for call in reply.calls} - {""}) == 3
 
 
-async def test_mistrals_lists_of_content_are_read():
+async def test_mistrals_thinking_is_read_from_its_list_and_goes_back_in_one():
     thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hmm"}]}
     reply, sent = await round_trip(stream({"content": [thinking, {"type": "text", "text": "Yes."}]}))
-    assert ([part.text for part in reply.parts], sent) == (["Hmm", "Yes."], {"role": "assistant", "content": "Yes."})
+    assert [part.text for part in reply.parts] == ["Hmm", "Yes."]
+    assert sent == {"role": "assistant", "content": [thinking, {"type": "text", "text": "Yes."}]}
 
 
 async def test_a_stream_as_odd_servers_write_it_reads_like_a_clean_one():
