@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from foldline.runtime.log.content import Thinking, ToolCall
 from foldline.runtime.log.events import AssistantMessage, Message, UserMessage
-from foldline.runtime.log.openai_chat import from_chat, from_data_url
+from foldline.runtime.log.foreign import from_data_url
+from foldline.runtime.log.openai_chat import from_chat
 
 from .anthropic import from_anthropic, is_anthropic
 from .blocks import Fields, as_text, blocks_of, no_data, optional, reply_of, required, unknown
@@ -28,13 +29,14 @@ def _from_openai(message: Fields, draft: Draft) -> Message:
     """Brings the API's older and rarer forms to the one that `from_chat` reads."""
     role = required(message, "role", str)
     usual = dict(message)
-    if not isinstance(message.get("content"), str):
+    if message.get("content") is not None and not isinstance(message["content"], str):
         usual["content"] = [_part(part, draft) for part in blocks_of(message.get("content") or message.get("refusal"))]
     if role in ("tool", "function"):
         usual |= {"role": "tool", "tool_call_id": _id(message.get("tool_call_id"))}
     elif function := usual.pop("function_call", None):
         usual["tool_calls"] = [{"function": function}]
-    usual["tool_calls"] = [_call(call) for call in optional(usual, "tool_calls", list)]
+    if calls := optional(usual, "tool_calls", list):
+        usual["tool_calls"] = [_call(call) for call in calls]
     try:
         return from_chat([usual])[0]
     except ValueError as error:
@@ -54,7 +56,7 @@ def _part(part: Any, draft: Draft) -> Any:
 
 def _media(part: Fields, url: str, draft: Draft) -> Any:
     with suppress(ValueError):
-        if from_data_url(url, "").data:
+        if from_data_url(url):
             return part
     return no_data("file", draft)
 

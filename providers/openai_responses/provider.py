@@ -18,7 +18,7 @@ from foldline.runtime.errors import ProviderError
 from foldline.runtime.log.checkpoint import NativeState
 from foldline.runtime.log.content import Content, Opaque, Text, Thinking, ToolCall, ToolSpec, Usage
 from foldline.runtime.log.events import AssistantMessage, Finish, Message, UserMessage
-from foldline.runtime.log.openai_chat import data_url
+from foldline.runtime.log.foreign import data_url
 from foldline.runtime.provider import Request
 from foldline.runtime.sizing.tokens import count_tokens
 
