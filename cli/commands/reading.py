@@ -13,7 +13,8 @@ from msgspec.structs import asdict
 from foldline.cli.ui.terminal import note, out, out_json, progress, safe_json
 from foldline.cli.ui.wording import body_of, counted, fullness, kind_of, local_time, title_of
 from foldline.kernel import Context, CorruptLog, Hit, RuntimeKernel
-from foldline.kernel.history.reader import PAGE
+from foldline.kernel.history.index import indexed_through
+from foldline.kernel.history.reader import PAGE, LogReader
 from foldline.runtime.log.events import Event
 
 from .opening import all_sessions, beside, existing_session, existing_store
@@ -83,7 +84,7 @@ def size_line(seen: Context) -> str:
 
 async def search(args: Namespace) -> None:
     async def watch() -> None:
-        while (indexed := await store.indexed(args.session)) < length:
+        while (indexed := await indexed_through(LogReader(store, args.session))) < length:
             move_on(f"Indexing, which is done once: {indexed:,} of {length:,} events")
             await anyio.sleep(1)
 

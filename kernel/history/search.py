@@ -1,135 +1,205 @@
-"""Recall: ranked search over a session's raw log."""
+"""Searches a session's raw log.
+
+The index names a few dozen candidates: first those that may have the query as a phrase, and then, if there are too few,
+those that score highest. Only these are read from the log, and their text decides the order and the passages.
+"""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import islice
 
-from anyio import to_thread
 from msgspec import Struct
 
-from foldline.kernel.stores.base import Head
-from foldline.runtime.log.events import Event, Message
-from foldline.runtime.search.passage import Match, Query, best_match
-from foldline.runtime.search.terms import index_terms, terms_for
-from foldline.runtime.view.text import is_recalled, plain_text, role_of
+from foldline.runtime.log.events import Message
+from foldline.runtime.search.entries import ENTRY_LENGTH
+from foldline.runtime.search.passage import Exactness, best_match
+from foldline.runtime.search.query import Query
+from foldline.runtime.search.ranking import Candidate, Ranking, keys_for
+from foldline.runtime.view.text import plain_text, role_of, speaker_of
 
-from .reader import PAGE, LogReader
+from .index import Index, Place, off_the_loop, with_index
+from .reader import LogReader
 
-_CANDIDATES = 60  # Events read for each way of looking, beyond the hits asked for.
-_SAMPLE = 200  # Events listed for each word, to judge how rare it is.
-_KEYS = 24  # Keys of a query that are looked up.
+_SPARE = 20  # Messages that are read beyond the hits asked for, since their text may change their order.
+_BYTES_AT_ONCE = 1_000_000  # Candidates are judged, and let go, whenever so much has been read.
+
+# Entries that have all of a phrase's words are checked for their order, in rounds, until either limit is reached.
+_ROUND = 256
+_MOST_ROUNDS = 80
+_MOST_MARK_PAGES = 1000  # Some four million words.
 
 
 class Hit(Struct, frozen=True, gc=False):
-    """`text` is the passage around the match, which starts `offset` characters into the event `seq`."""
+    """One message that a search found.
+
+    Attributes:
+        seq: The message's place in the log.
+        text: The passage around the match.
+        role: `"user"`, `"assistant"`, `"tool"` or `"system"`.
+        offset: How many characters into the message the passage starts, as `read_history` counts them.
+        speaker: The role, followed by the tool's or the participant's name if there is one: `"tool read_file"`.
+        at: When the message was logged, in milliseconds since 1970, or 0 if that is not known.
+    """
 
     seq: int
     text: str
     role: str
     offset: int = 0
+    speaker: str = ""
+    at: int = 0
+
+    @property
+    def date(self) -> datetime | None:
+        """When the message was logged, in UTC, or None if that is not known."""
+        return date_of(self.at)
+
+
+def date_of(at: int) -> datetime | None:
+    """An event's `at` in UTC, or None if it is 0 or no possible date."""
+    try:
+        return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=at) if at else None
+    except OverflowError:
+        return None
 
 
 async def catch_up_index(log: LogReader) -> None:
-    """Index every message logged so far. Of two callers at once, the store takes each page from the first."""
-    last = (await log.head()).count
-    after = await log.store.indexed(log.session_id)
-    while after < last:
-        page = await log.page(after + 1, min(after + PAGE, last))
-        terms = await to_thread.run_sync(_terms_of, [event for _, event in page], abandon_on_cancel=True)
-        row = page[-1][0]
-        await log.store.index(log.session_id, after, Head(row.seq, row.digest), terms)
-        before, after = after, await log.store.indexed(log.session_id)
-        if after <= before:  # The session was deleted meanwhile.
-            return
+    """Index every message logged so far. If this is cancelled, the batches that it has written stay.
+
+    Raises:
+        CorruptLog: An event that was still to be indexed is damaged.
+    """
+
+    async def nothing(index: Index) -> None:
+        pass
+
+    await with_index(log, nothing)
 
 
-def _terms_of(events: Sequence[Event]) -> list[tuple[int, Sequence[str]]]:
-    messages = (event for event in events if isinstance(event, Message) and not is_recalled(event))
-    known: dict[str, list[str]] = {}
-    return [(message.seq, terms) for message in messages if (terms := index_terms(plain_text(message), known))]
+async def search(log: LogReader, query: str, limit: int = 5, *, include_rewound: bool = False) -> list[Hit]:
+    """Find the messages that best answer `query`, after bringing the index up to date.
 
+    Cancelling it loses nothing but the indexing that was not yet written.
 
-async def search(log: LogReader, query: str, limit: int = 5) -> list[Hit]:
-    """The best `limit` messages: those with the query as written, then with all its words, then with the rarest."""
+    Args:
+        log: The session's log.
+        query: Plain text: a question, a phrase, a name, a path or an id.
+        limit: The most hits to give.
+        include_rewound: Whether to find messages that a rewind took back.
+
+    Returns:
+        One hit for each message, best first. Those with the query as written come before all others.
+
+    Raises:
+        ValueError: `limit` is negative.
+        CorruptLog: An event that had to be read is damaged.
+    """
     if limit < 0:
         raise ValueError(f"limit must be 0 or more, not {limit}.")
     wanted = Query.of(query)
-    if not wanted.exact or not limit:
+    if not wanted.written or not limit:
         return []
-    await catch_up_index(log)
-    ranking = _Ranking(log, wanted, limit)
-    await ranking.consider(await ranking.find(wanted.exact))
-    if not ranking.phrases() and len(wanted.exact) > 1:  # Many newer messages may have a phrase's words apart.
-        await ranking.consider(await ranking.find(wanted.exact, limit + 5 * _CANDIDATES))
-    if ranking.phrases() < limit and wanted.loose and wanted.loose != wanted.exact:
-        await ranking.consider(await ranking.find(wanted.loose))
-    if len(ranking.found) < limit and len(wanted.words) > 1 and not wanted.is_name:
-        await ranking.consider(await ranking.find_by_rarity())
-    return ranking.hits()
+
+    async def search_in(index: Index) -> list[Hit]:
+        hidden = [] if include_rewound else await log.taken_back(index.head.count)
+        ranking = Ranking(wanted, await index.look_up(keys_for(wanted)), await index.entries_outside(hidden))
+        return await _Search(log, index, wanted, ranking, min(limit, index.manifest.entries)).run()
+
+    return await with_index(log, search_in)
 
 
-class _Ranking:
-    """The candidates of one search. Their number, and that of the lookups, does not depend on the log's length."""
+class _Found(Struct, frozen=True, gc=False):
+    hit: Hit
+    exactness: Exactness
+    score: float
 
-    def __init__(self, log: LogReader, query: Query, limit: int) -> None:
-        self.log = log
-        self.query = query
-        self.limit = limit
-        self.rarity: dict[str, float] = {}
-        self.found: dict[int, tuple[Match, str]] = {}
+    def merit(self) -> tuple[int, float, bool, int]:
+        """Whole phrases are equally good, so among them the user's come first, and then the newest."""
+        score = round(self.score, 6) if self.exactness < Exactness.WHOLE else 0.0
+        return self.exactness, score, self.hit.role == "user", self.hit.seq
 
-    async def find(self, keys: Sequence[str], limit: int = 0) -> list[int]:
-        longest = sorted(keys, key=len, reverse=True)[:_KEYS]
-        return await self.log.store.find(self.log.session_id, terms_for(longest), limit or self.limit + _CANDIDATES)
 
-    async def find_by_rarity(self) -> list[int]:
-        """Events with only some of the words. This also rates again those already found."""
-        count = (await self.log.head()).count
-        scores: Counter[int] = Counter()
-        for word in sorted(self.query.words, key=len, reverse=True)[:_KEYS]:
-            if seqs := await self.find([word], _SAMPLE):
-                span = count - seqs[-1] + 1 if len(seqs) == _SAMPLE else count
-                self.rarity[word] = math.log(1 + max(span, 1) / len(seqs))
-                scores.update(dict.fromkeys(seqs, round(100 * self.rarity[word])))
-        rarest = sorted(self.rarity, key=self.rarity.__getitem__, reverse=True)
-        # A sample holds only a common word's newest events, so older ones are reached through several words at once.
-        together = [
-            seq for size in (len(rarest), 3, 2) if 1 < size <= len(rarest) for seq in await self.find(rarest[:size])
-        ]
-        best = sorted(scores, key=lambda seq: (scores[seq], seq), reverse=True)
-        size = self.limit + _CANDIDATES // 2
-        again, self.found = list(self.found), {}
-        return list(dict.fromkeys([*again, *together[:size], *best[:size]]))
+class _Search:
+    """One search. The number of events that it reads does not depend on the log's length."""
 
-    async def consider(self, seqs: Sequence[int]) -> None:
-        fresh = [seq for seq in seqs if seq not in self.found]
-        for start in range(0, len(fresh), 16):
-            events = [await self.log.event(seq) for seq in fresh[start : start + 16]]
-            self.found |= await to_thread.run_sync(self._rate, events, abandon_on_cancel=True)
+    def __init__(self, log: LogReader, index: Index, query: Query, ranking: Ranking, limit: int) -> None:
+        self._log = log
+        self._index = index
+        self._query = query
+        self._ranking = ranking
+        self._limit = limit
+        self._found: dict[int, _Found] = {}
 
-    def _rate(self, events: Sequence[Event]) -> dict[int, tuple[Match, str]]:
-        return {
-            event.seq: (match, role_of(event))
-            for event in events
-            if isinstance(event, Message) and (match := best_match(plain_text(event), self.query, self.rarity))
-        }
+    async def run(self) -> list[Hit]:
+        await self._read([(place, None) for place in await self._likely_phrases()])
+        if len(self._found) < self._limit:
+            await self._read(await self._highest_scores())
+        return self._hits()
 
-    def phrases(self) -> int:
-        return sum(match.exactness > 0 for match, _ in self.found.values())
+    async def _likely_phrases(self) -> list[Place]:
+        """Entries that have the query's words in its order, going by their marks. One for each message."""
+        entries, wanted = self._ranking.with_every_word(), self._limit + _SPARE
+        likely: dict[int, Place] = {}
+        pages_read = 0
+        for size in [wanted, *[_ROUND] * _MOST_ROUNDS]:
+            places = await self._index.places(list(islice(entries, size)))
+            marks, pages = await self._index.marks(places)
+            for place, its_marks in zip(places, marks, strict=True):
+                if self._query.may_be_in(its_marks):
+                    likely[place.seq] = place  # Of a long message's entries, the earliest comes last.
+            pages_read += pages
+            if len(places) < size or len(likely) > self._limit + _SPARE // 2 or pages_read >= _MOST_MARK_PAGES:
+                break
+        return list(likely.values())[:wanted]
 
-    def hits(self) -> list[Hit]:
-        """Among equal matches the user's come first, then the newest. One that repeats a better one goes last."""
+    async def _highest_scores(self) -> list[tuple[Place, Candidate]]:
+        """The best entry of each of the best messages that have not been found yet."""
+        wanted = self._limit + _SPARE
+        candidates = await off_the_loop(self._ranking.best, wanted)
+        best: dict[int, tuple[Place, Candidate]] = {}
+        for start in range(0, len(candidates), wanted):
+            some = candidates[start : start + wanted]
+            for place, candidate in zip(await self._index.places([one.entry for one in some]), some, strict=True):
+                if place.seq not in self._found:
+                    best.setdefault(place.seq, (place, candidate))
+            if len(best) + len(self._found) >= wanted:
+                break
+        return list(best.values())[:wanted]
 
-        def merit(seq: int) -> tuple[int, bool, float, bool, int]:
-            match, role = self.found[seq]
-            return match.exactness, match.complete, match.score, role == "user", seq
+    async def _read(self, candidates: Sequence[tuple[Place, Candidate | None]]) -> None:
+        """Judge each by its text. One with no score is a hit only if it has the whole phrase."""
+        unjudged: list[tuple[Message, int, Candidate | None]] = []
+        size = 0
+        for count, (place, candidate) in enumerate(candidates, 1):
+            ((row, event),) = await self._log.page(place.seq, place.seq)
+            if isinstance(event, Message):
+                unjudged.append((event, place.start, candidate))
+            size += len(row.body)
+            if size >= _BYTES_AT_ONCE or count == len(candidates):
+                self._found |= await off_the_loop(self._judge, unjudged)
+                unjudged, size = [], 0
 
+    def _judge(self, candidates: Sequence[tuple[Message, int, Candidate | None]]) -> dict[int, _Found]:
+        found = {}
+        for message, start, candidate in candidates:
+            text = plain_text(message)
+            match = best_match(text[start : start + ENTRY_LENGTH], self._query, candidate.rarities if candidate else {})
+            if candidate is None and match.exactness < Exactness.WHOLE:
+                continue
+            if candidate and candidate.rarities and not match.score:
+                continue  # It only has another term with the same key.
+            passage, offset = text[start + match.start : start + match.stop], start + match.start
+            hit = Hit(message.seq, passage, role_of(message), offset, speaker_of(message), message.at)
+            found[message.seq] = _Found(hit, match.exactness, candidate.final_score(match.score) if candidate else 0.0)
+        return found
+
+    def _hits(self) -> list[Hit]:
+        """By merit, except that a passage which repeats a better one goes last among those as exact as itself."""
         seen: Counter[str] = Counter()
         ranked = []
-        for seq in sorted(self.found, key=merit, reverse=True):
-            match, role = self.found[seq]
-            ranked.append(((*merit(seq)[:2], -seen[match.passage]), Hit(seq, match.passage, role, match.offset)))
-            seen[match.passage] += 1
-        return [hit for _, hit in sorted(ranked, key=lambda pair: pair[0], reverse=True)[: self.limit]]
+        for found in sorted(self._found.values(), key=_Found.merit, reverse=True):
+            ranked.append((-found.exactness, seen[found.hit.text], found.hit))
+            seen[found.hit.text] += 1
+        return [hit for *_, hit in sorted(ranked, key=lambda item: item[:2])[: self._limit]]

@@ -5,117 +5,94 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from itertools import islice
 
 from msgspec import Struct
 
-from foldline.runtime.log.content import clean
+from .query import Query
+from .terms import UNSPACED, place_in, simplify
 
-from .terms import UNSPACED, place_in, query_keys, simplify
-
-_LONGEST_QUERY = 1000  # Characters. The rest is ignored.
-_BEFORE, _AFTER = 80, 240  # Characters shown around a match.
-_PLACES = 200  # Occurrences of each word that are looked at.
-_APART = re.compile(rf"[\s/\\,|{UNSPACED}]")
-_LETTERS = re.compile("[a-z]{2}")
+_BEFORE, _AFTER = 80, 280  # Characters shown around the start of a match.
+_PASSAGE = 240  # Characters, or about 40 words, within which terms count as being together.
+_PLACES = 100  # Occurrences of a phrase or a term that are looked at.
 _IN_WORD = re.compile(rf"[^\W{UNSPACED}]{{2}}")
+_LETTERS = re.compile("[a-z]{2}")
 
 
-class Query(Struct, frozen=True):
-    """`exact` and `loose` are keys to look up. `words` are those that a partial match is scored by."""
+class Exactness(IntEnum):
+    """How a text has the query as a phrase."""
 
-    text: str
-    phrase: str
-    exact: list[str]
-    loose: list[str]
-    words: list[str]
-
-    @classmethod
-    def of(cls, query: str) -> Query:
-        text = clean(query[:_LONGEST_QUERY]).strip()
-        text = text.strip("\"'`“”") or text
-        exact, loose = query_keys(text)
-        wholes = [key for key in exact if "." not in key and key.removesuffix("s") not in loose]
-        return cls(text, simplify(text), exact, loose, [*wholes, *loose])
-
-    @property
-    def is_name(self) -> bool:
-        """Whether this is one id or identifier, of which a part is no answer."""
-        return not _APART.search(self.text)
+    ABSENT = 0
+    INSIDE_A_WORD = 1
+    WHOLE = 2
+    SAME_CASE = 3
 
 
 class Match(Struct, frozen=True, gc=False):
-    """`exactness` is 0 without the phrase, 1 with it inside a longer word, 2 with it whole, and 3 in the same case.
+    """The characters from `start` to `stop` show the match. `score` sums the rarities of the terms among them."""
 
-    Without the phrase, `complete` says that the text has all the words, and `score` weighs those that it has, twice
-    if they are in the passage.
-    """
-
-    exactness: int
-    complete: bool
+    exactness: Exactness
     score: float
-    offset: int
-    passage: str
+    start: int
+    stop: int
 
 
-def _places(text: str, needle: str) -> Iterator[int]:
-    at = text.find(needle)
-    while at >= 0:
-        yield at
-        at = text.find(needle, at + len(needle))
-
-
-def _stands_alone(text: str, at: int, length: int, joined: re.Pattern[str]) -> bool:
-    return not (at and joined.match(text, at - 1)) and not joined.match(text, at + length - 1)
-
-
-def _find_phrase(text: str, phrase: str) -> tuple[int, int]:
-    """How exactly, from 0 to 2, `text` has `phrase`, and where."""
-    best = (0, 0)
-    for at in islice(_places(text, phrase), _PLACES):
-        if _stands_alone(text, at, len(phrase), _IN_WORD):
-            return 2, at
-        best = best if best[0] else (1, at)
+def _find_phrase(text: str, phrase: str) -> tuple[Exactness, int]:
+    """How `text` has `phrase`, and where. Any spaces match any others, since lines are wrapped and indented."""
+    best = (Exactness.ABSENT, 0)
+    for found in islice(re.finditer(r"\s++".join(map(re.escape, phrase.split())), text), _PLACES):
+        start, end = found.span()
+        if not (start and _IN_WORD.match(text, start - 1)) and not _IN_WORD.match(text, end - 1):
+            return Exactness.WHOLE, start
+        best = best if best[0] else (Exactness.INSIDE_A_WORD, start)
     return best
 
 
-def _find_words(text: str, weights: Mapping[str, float]) -> tuple[bool, float, int]:
-    """Whether `text` has all the words, their score, and where the passage with the most starts."""
-    places = sorted(
-        (at, word)
-        for word in weights
-        for at in islice(_places(text, word), _PLACES)
-        if len(word) > 2 or _stands_alone(text, at, len(word), _LETTERS)  # Most words have an `a` or an `in`.
-    )
+def _occurrences(text: str, letters: str) -> Iterator[int]:
+    at = text.find(letters)
+    while at >= 0:
+        yield at
+        at = text.find(letters, at + len(letters))
+
+
+def _places(text: str, letters: str) -> list[int]:
+    """Where a term starts a word. Failing that it is a part of an identifier, whose capitals are gone from `text`."""
+    places = list(islice(_occurrences(text, letters), _PLACES))
+    return [at for at in places if not (at and _LETTERS.match(text, at - 1))] or places
+
+
+def _find_terms(text: str, rarities: Mapping[str, float]) -> tuple[float, int]:
+    """The score of the passage with the rarest terms, and where it starts."""
+    places = sorted((at, term) for term in rarities for at in _places(text, term))
     inside: Counter[str] = Counter()
-    best, start, first, weight = 0.0, 0, 0, 0.0
-    for at, word in places:
-        weight += 0 if inside[word] else weights[word]
-        inside[word] += 1
-        while places[first][0] < at - _AFTER + 40:
+    best, start, first, score = 0.0, 0, 0, 0.0
+    for at, term in places:
+        score += 0 if inside[term] else rarities[term]
+        inside[term] += 1
+        while places[first][0] < at - _PASSAGE:
             gone = places[first][1]
             inside[gone] -= 1
-            weight -= 0 if inside[gone] else weights[gone]
+            score -= 0 if inside[gone] else rarities[gone]
             first += 1
-        if round(weight, 3) > best:
-            best, start = round(weight, 3), places[first][0]
-    return len(inside) == len(weights), round(sum(weights[word] for word in inside) + best, 3), start
+        if score > best + 1e-9:  # More than the error of adding and subtracting.
+            best, start = score, places[first][0]
+    return best, start
 
 
-def best_match(text: str, query: Query, rarity: Mapping[str, float]) -> Match | None:
-    """A word counts for its `rarity`. With none given, all count alike."""
+def best_match(text: str, query: Query, rarities: Mapping[str, float]) -> Match:
+    """Find the query in `text` as a phrase, or else the passage that has most of the terms in `rarities`."""
     exactness, at = _find_phrase(text, query.text)
-    complete, score = True, 0.0
-    if exactness == 2:
-        exactness = 3
+    score = sum(rarities.values())
+    if exactness is Exactness.WHOLE:
+        exactness = Exactness.SAME_CASE
     else:
         simple = simplify(text)
         exactness, at = _find_phrase(simple, query.phrase)
         if not exactness:
-            complete, score, at = _find_words(simple, rarity or dict.fromkeys(query.words, 1.0))
-            if not score:
-                return None
-        at = at if text.isascii() and len(simple) == len(text) else place_in(text, at)
+            score, at = _find_terms(simple, rarities)
+        if not (text.isascii() and len(simple) == len(text)):
+            at = place_in(text, at)
     # Other scripts take more tokens, and a passage that is cut to fit must still reach the match.
-    start = max(at - (_BEFORE if text[max(at - _BEFORE, 0) : at].isascii() else _BEFORE // 3), 0)
-    return Match(exactness, complete, score, start, text[start : at + len(query.text) + _AFTER])
+    before = _BEFORE if text[max(at - _BEFORE, 0) : at].isascii() else _BEFORE // 3
+    return Match(exactness, score, max(at - before, 0), at + _AFTER + (len(query.text) if exactness else 0))

@@ -1,17 +1,20 @@
 """Turns text into search terms. The index and the query go through the same steps, so any query is just text.
 
-A text's keys are its words (`getuserdetails`), their parts (`get`, `user`, `detail`), and each two words that
-punctuation joins (`src.main`, `main.py`), which make a path or an id rare although its words are common. Scripts
-that are written without spaces give each character and each two in a row. A key is its own term, except that pairs
-share a fixed number of terms: there are too many to keep apart, and they only narrow what their halves have found.
+A *word* is a run of letters, digits and underscores. Its *terms* are the word as written (`getuserdetails`) and the
+stems of its parts (`get`, `user`, `detail`). Scripts that are written without spaces give each character and each two
+in a row. The index knows a term only by its *key*, a 32-bit hash.
+
+Each word also has a *mark* of two bytes: a hash of 14 bits, and a bit for whether punctuation joins it to what comes
+before, as in `main.py`. A text's marks, in order, tell whether it may have a phrase or a path without its being read.
 """
 
 from __future__ import annotations
 
 import re
+import string
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 
 from foldline.runtime.log.content import clean
@@ -22,49 +25,56 @@ UNSPACED = (
     "\U0001f300-\U0001faff\U00020000-\U000323af"
 )
 
-_LONGEST = 64  # A longer word is known by its start.
-_PAIR_TERMS = 4096
-_SLICE = 100_000  # A regular expression holds the interpreter's lock, so no call gets more characters than this.
+MARK_BYTES = 2
+JOINED = 1  # In a mark's first byte.
+_MARK_HASH = 0x7FFE  # The rest of a mark. It leaves the top bit clear, so that no mark is a surrogate.
 
-_WORD = rf"(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"  # Indic vowel signs are not `\w`.
-_JOINT = r"[-./\\:@]"
-_RUNS = re.compile(rf"[{UNSPACED}]++|{_WORD}(?:{_JOINT}{{1,3}}{_WORD})*+")
+_LONGEST_WORD = 64  # A longer word is known by its start.
+_SHORTEST_BLOB = 264  # No name or path has this many letters, digits, `+` and `/` in a row, so it is base64.
+
+_WORDS = re.compile(  # Indic vowel signs are not `\w`.
+    rf"[{UNSPACED}]++|(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"
+)
 _UNSPACED = re.compile(f"[{UNSPACED}]")
-_CHARACTERS = re.compile(f"[{UNSPACED}]{{2}}")
-_JOINTS = re.compile(f"{_JOINT}+")
 _SEAMS = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
 _FOREIGN = re.compile("[^\0-\x7f]{1,100}")  # Normalizing takes time quadratic in a run of combining marks.
-_BASE64 = re.compile(r"(?<![\w+/])([A-Za-z0-9+/]{64})[A-Za-z0-9+/]{200,}+")
 _HEX = re.compile(r"[0-9a-f]*+")
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u0655\ufe0f]+")
 _COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
 _ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
-_AFTER_ESCAPE = re.compile(r"\\[nrt](?=([^\s\\]{1,200}))")
+_AFTER_ESCAPE = re.compile(rb"\\[nrt]([\w\x80-\xff]+)")
+_BLOB = re.compile(
+    rb"(?<![\w+/])([A-Za-z0-9+/]{%d})[A-Za-z0-9+/]{%d,}+" % (_LONGEST_WORD, _SHORTEST_BLOB - _LONGEST_WORD)
+)
+
+# Tables for `bytes.translate`, which goes through a text some ten times as fast as a regular expression.
+_ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
+_JOINTS = b"-./\\:@"
+_PUNCTUATION_TO_SPACE_OR_DOT = bytes(
+    byte if byte > 127 or byte in _ALPHANUMERIC + b"_" else ord("." if byte in _JOINTS else " ") for byte in range(256)
+)
+_BASE64_TO_ONE = bytes(byte in _ALPHANUMERIC + b"+/" for byte in range(256))
 
 
-def _unadorned(text: str) -> str:
-    """Without colour codes, accents or full-width forms, and with JSON's `\\uXXXX` read as the character."""
-    text = clean(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), _COLOURS.sub("", text)))
-    return text if text.isascii() else _FOREIGN.sub(_without_accents, text)
+def _unescaped(text: str) -> str:
+    """Without colour codes, and with JSON's `\\uXXXX` read as the character."""
+    if "\x1b" in text:
+        text = _COLOURS.sub("", text)
+    return clean(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), text)) if "\\u" in text else text
 
 
-def _without_accents(run: re.Match[str]) -> str:
-    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", run[0])))
+def _unaccented(text: str) -> str:
+    """Without accents, ligatures or full-width forms."""
 
+    def plain(run: re.Match[str]) -> str:
+        return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", run[0])))
 
-def _slices(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        end = start + _SLICE
-        if end < len(text):
-            end = max(text.rfind(mark, end - _SLICE // 2, end) for mark in ' \n",。') + 1 or end
-        yield text[start:end]
-        start = end
+    return text if text.isascii() else _FOREIGN.sub(plain, text)
 
 
 def simplify(text: str) -> str:
-    """The form in which a query is compared with a text."""
-    return "".join([_unadorned(piece).casefold() for piece in _slices(text)])
+    """The form in which a query is compared with a text: no case, accents, escapes or colour codes."""
+    return _unaccented(_unescaped(text)).casefold()
 
 
 def place_in(text: str, place: int) -> int:
@@ -79,60 +89,95 @@ def place_in(text: str, place: int) -> int:
     return start
 
 
+def _split(word: str) -> list[str]:
+    return [part.casefold() for part in _SEAMS.split(word[:_LONGEST_WORD]) if part]
+
+
 def parts_of(word: str) -> list[str]:
     """`getUserIDs_v2` gives `get`, `user`, `ids`, `v` and `2`. A plural of four letters or more loses its `s`."""
-    parts = [part.casefold() for part in _SEAMS.split(word[:_LONGEST]) if part]
-    return [part.removesuffix("s") if len(part) > 3 else part for part in parts]
+    return [part.removesuffix("s") if len(part) > 3 else part for part in _split(word)]
 
 
-def _runs(text: str) -> Iterable[str]:
-    return dict.fromkeys(_RUNS.findall(_BASE64.sub(r"\1", text)))
+def is_unspaced(word: str) -> bool:
+    """Whether `word` is in a script that is written without spaces."""
+    return not word.isascii() and _UNSPACED.match(word) is not None
 
 
-def _keys(run: str) -> tuple[list[str], list[str]]:
-    """The exact keys and the loose keys of one run of words, or of unspaced characters."""
-    if _UNSPACED.match(run):
-        pairs = [first + second for first, second in pairwise(run)] or [run]
+def spellings(word: str) -> tuple[list[str], list[str]]:
+    """What a text with `word` has as written, and the parts by which it is also known, not yet stemmed."""
+    if is_unspaced(word):
+        pairs = [first + second for first, second in pairwise(word)] or [word]
         return pairs, pairs
-    words = _JOINTS.split(run)
-    wholes = [word[:_LONGEST].casefold() for word in words]
-    loose: list[str] = []
-    for word, whole in zip(words, wholes, strict=True):
-        parts = parts_of(word)
-        is_random = len(parts) > max(3, len(word) / 2.5) or (len(parts) > 1 and _HEX.fullmatch(word))
-        loose += [whole] if is_random else parts
-    return [*wholes, *map(".".join, pairwise(wholes))], loose
+    whole = [word[:_LONGEST_WORD].casefold()]
+    if (word.isalpha() and word[1:].islower()) or _HEX.fullmatch(word):
+        return whole, whole
+    parts = _split(word)
+    is_random = len(parts) > max(3, len(word) / 2.5)  # An id or a hash, whose parts mean nothing.
+    return whole, whole if is_random else parts
 
 
-def terms_for(keys: Iterable[str]) -> list[str]:
+def key_of(term: str) -> int:
+    """The number by which the index knows `term`."""
+    return zlib.crc32(term.encode())
+
+
+def _encoded(text: str) -> bytes:
+    data = _unescaped(text).encode()
+    return _BLOB.sub(rb"\1", data) if b"\1" * _SHORTEST_BLOB in data.translate(_BASE64_TO_ONE) else data
+
+
+def _tokens(data: bytes) -> list[bytes]:
+    """What lies between ASCII spaces and punctuation, after a dot if it is joined. An ASCII token is one word."""
+    return data.translate(_PUNCTUATION_TO_SPACE_OR_DOT).replace(b". ", b"  ").replace(b".", b" .").split()
+
+
+def _words_in(token: bytes) -> list[str]:
+    text = token.decode().lstrip(".")
+    return text.split() if text.isascii() else _WORDS.findall(_unaccented(text))
+
+
+def words_of(text: str) -> list[str]:
+    """The words of `text`, in order."""
+    return [word for token in _tokens(_encoded(text)) for word in _words_in(token)]
+
+
+def new_stemmer() -> Callable[[str], str]:
+    """A function that gives `run` for `running` and `runs`. Only one thread may use it at a time."""
+    from Stemmer import Stemmer  # type: ignore[import-not-found]
+
+    # Porter's rules are frozen. Snowball's `english` changes between releases, which would spoil stored indexes.
+    stem_word = Stemmer("porter", 0).stemWord
+    return lambda part: stem_word(part) if len(part) > 2 else part  # Or `us` would be `u`.
+
+
+def keys_of(token: bytes, stem: Callable[[str], str]) -> set[int]:
+    """The keys of all the terms in a token."""
     terms: list[str] = []
-    for key in keys:
-        if unspaced := _CHARACTERS.match(key):
-            terms += key
-        terms.append(f"#{zlib.crc32(key.encode()) % _PAIR_TERMS}" if unspaced or "." in key else key)
-    return list(dict.fromkeys(terms))
+    for word in _words_in(token):
+        written, parts = spellings(word)
+        terms += written
+        terms += word if is_unspaced(word) else map(stem, parts)
+    return set(map(key_of, terms))
 
 
-def index_terms(text: str, known: dict[str, list[str]]) -> list[str]:
-    """`known` keeps the terms of each piece between spaces. Share it among texts, as most of their pieces recur."""
-    terms: set[str] = set()
-    for chunk in _slices(text):
-        for piece in set(chunk.split()):
-            if piece not in known:
-                known[piece] = _terms_in(piece)
-            terms.update(known[piece])
-    return sorted(terms)
+class Tokenizer(dict[bytes, str]):
+    """Splits texts into tokens. It remembers the marks of each, since most recur, so share one among many texts."""
 
+    def read(self, text: str) -> tuple[set[bytes], bytes]:
+        """The tokens in `text`, and the marks of its words, in order."""
+        data = _encoded(text)
+        tokens = _tokens(data)
+        marks = "".join(map(self.__getitem__, tokens)).encode("utf-16-le")  # Strings join far faster than bytes.
+        if b"\\" in data:  # In `\name` the `n` may be an escape in JSON or part of a Windows path. Keep both readings.
+            tokens += _AFTER_ESCAPE.findall(data)
+        return set(tokens), marks
 
-def _terms_in(piece: str) -> list[str]:
-    piece = _unadorned(piece)
-    # In `\name` the `n` may be an escape in JSON or part of a Windows path, so both readings are kept.
-    runs = _runs(" ".join([piece, *_AFTER_ESCAPE.findall(piece)]))
-    return terms_for([key for run in runs for keys in _keys(run) for key in keys])
-
-
-def query_keys(query: str) -> tuple[list[str], list[str]]:
-    """The keys of a text that has `query` as it is written, and those of one that only has its parts."""
-    keys = [_keys(run) for run in _runs(_unadorned(query))]
-    exact, loose = (list(dict.fromkeys(key for pair in keys for key in pair[side])) for side in (0, 1))
-    return exact, loose
+    def __missing__(self, token: bytes) -> str:
+        marks, joined = "", JOINED if token.startswith(b".") else 0
+        for word in _words_in(token):
+            # Without spaces a phrase may start at any character, so each has its own mark.
+            for piece in word if is_unspaced(word) else [word[:_LONGEST_WORD].casefold()]:
+                marks += chr(key_of(piece) & _MARK_HASH | joined)
+                joined = 0
+        self[token] = marks
+        return marks

@@ -10,6 +10,7 @@ from foldline.runtime.log.content import Media, Text, Thinking, ToolCall
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult
 
 RECALL_TOOLS = frozenset({"search_history", "read_history"})
+_LONGEST_NAME = 64  # Characters, as in the providers' own limit.
 
 
 def arguments_of(call: ToolCall) -> list[tuple[str, str]]:
@@ -31,11 +32,19 @@ def arguments_of(call: ToolCall) -> list[tuple[str, str]]:
 
 
 def role_of(message: Message) -> str:
+    """`user`, `assistant` or `tool`, or `system` for instructions and the runtime's own notices."""
     if isinstance(message, AssistantMessage):
         return "assistant"
     if isinstance(message, ToolResult):
         return "tool"
     return "system" if message.kind in ("system", "notice") else "user"
+
+
+def speaker_of(message: Message) -> str:
+    """The role, then the tool's name or the `name` that an imported message gave its speaker, on one short line."""
+    name = message.name if isinstance(message, ToolResult) else (message.extra or {}).get("name")
+    words = name[:_LONGEST_NAME].split() if isinstance(name, str) else []
+    return " ".join([role_of(message), *filter(str.isprintable, words)])
 
 
 def plain_text(message: Message) -> str:

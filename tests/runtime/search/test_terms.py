@@ -2,12 +2,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foldline.runtime.search.terms import index_terms, parts_of, place_in, query_keys, simplify, terms_for
+from foldline.runtime.search.entries import entries_of
+from foldline.runtime.search.query import Query
+from foldline.runtime.search.terms import Tokenizer, keys_of, new_stemmer, parts_of, place_in, simplify
+from support.history import says
+
+
+def keys_in(text):
+    return {key for token in Tokenizer().read(text)[0] for key in keys_of(token, new_stemmer())}
 
 
 def has_exact_terms(text, query):
-    exact, _ = query_keys(query)
-    return bool(exact) and set(terms_for(exact)) <= set(index_terms(text, {}))
+    query = Query.of(query)
+    return set(query.written) <= keys_in(text) and query.may_be_in(Tokenizer().read(text)[1])
 
 
 @pytest.mark.parametrize(
@@ -26,14 +33,17 @@ def test_an_identifier_is_split_into_its_parts(word, parts):
 def test_joined_words_are_told_from_the_same_words_apart():
     assert has_exact_terms("open app/src/main.py now", "src/main.py")
     assert not has_exact_terms("src/util.py and main.rs", "src/main.py")
+    assert not has_exact_terms("src main py", "src/main.py")
 
 
 def test_a_word_is_kept_whole_where_a_long_text_is_sliced():
-    assert all(has_exact_terms("ab " * 33_330 + " " * shift + "needle_word", "needle_word") for shift in range(12))
+    for shift in [*range(12), *range(1000, 1012)]:
+        entries = entries_of([says("ab " * 10_663 + " " * shift + "needle_word" + " ab" * 500)])
+        assert any(has_exact_terms(entry.text, "needle_word") for entry in entries)
 
 
 def test_base64_adds_next_to_nothing_to_the_index():
-    assert len(index_terms("".join(f"Zm9v{n}+Ym/" for n in range(5000)), {})) < 40
+    assert len(keys_in("".join(f"Zm9v{n}+Ym/" for n in range(5000)))) < 40
 
 
 def test_a_place_in_the_simplified_text_leads_back_to_the_original():
@@ -44,5 +54,6 @@ def test_a_place_in_the_simplified_text_leads_back_to_the_original():
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(st.text(max_size=12), min_size=1, max_size=5), st.data())
 def test_any_spaced_piece_of_a_text_has_only_terms_that_the_text_has(pieces, data):
-    exact, loose = query_keys(data.draw(st.sampled_from(pieces)))
-    assert set(terms_for(exact + loose)) <= set(index_terms(" ".join(pieces), {}))
+    query, text = Query.of(data.draw(st.sampled_from(pieces))), " ".join(pieces)
+    assert {*query.written, *query.terms} <= keys_in(text)
+    assert not query.written or query.may_be_in(Tokenizer().read(text)[1])

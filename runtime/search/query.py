@@ -1,0 +1,101 @@
+"""Reads a query: the phrase to find as written, and the terms to rank by when no text has it."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec import Struct
+
+from foldline.runtime.log.content import clean
+
+from .terms import JOINED, UNSPACED, Tokenizer, is_unspaced, key_of, new_stemmer, simplify, spellings, words_of
+
+LONGEST_QUERY = 1000  # Characters. The rest is ignored.
+_MOST_TERMS = 48  # Terms of each kind that are looked up. Long words tend to be rare, so those are kept.
+
+_APART = re.compile(rf"[\s/\\,|{UNSPACED}]")
+_HAN = re.compile("[\u3400-\u9fff]")
+
+# English words that say how a question is put, not what it is about. They count in a phrase, and when they are all
+# that there is. Other languages rely on such words being common, which makes them count for little.
+_STOP_WORDS = frozenset(
+    """
+    a about after again all also am an and any are aren as at be because been before being between both but by can
+    could couldn d did didn do does doesn doing don during each for from had has have having he her here hers herself
+    him himself his how i if in into is isn it its itself just ll m many me more most much my myself no nor not of on
+    or other our ours re s she should so some such t than that the their theirs them themselves then there these they
+    this those to too us ve very was wasn we were what when where whether which while who whom whose why will with
+    would you your yours
+    """.split()  # noqa: SIM905
+)
+
+
+class Query(Struct, frozen=True):
+    """A query, ready to look up.
+
+    Attributes:
+        text: The query without the spaces and quotes around it.
+        phrase: That text, simplified.
+        marks: The marks of its words, in order.
+        written: The keys that every text with the phrase has.
+        parts: The keys that a text has if it has every part of every word, in any form, stop words aside.
+        terms: The keys to rank by, each with the letters that show where a simplified text has it.
+    """
+
+    text: str
+    phrase: str
+    marks: bytes
+    written: list[int]
+    parts: list[int]
+    terms: dict[int, str]
+
+    @classmethod
+    def of(cls, query: str) -> Query:
+        """Read `query`. Nothing in it has a special meaning, so this never fails."""
+        text = clean(query[:LONGEST_QUERY]).strip()
+        text = text.strip("\"'`“”").strip() or text
+        stem = new_stemmer()
+        words = words_of(text)
+        written = [term for word in words for term in spellings(word)[0]]
+        parts: dict[str, str] = {}
+        extras: list[str] = []
+        for word in [word for word in words if not _is_stop_word(word)] or words:
+            whole, split = spellings(word)
+            parts |= {stem(part): _common_start(part, stem(part)) for part in split}
+            if len(split) > 1:  # A whole identifier counts beside its parts, and a Han character can be a word.
+                extras += _HAN.findall(word) if is_unspaced(word) else whole
+        terms = {term: term for term in extras} | parts
+        return cls(
+            text,
+            simplify(text),
+            Tokenizer().read(text)[1],
+            [key_of(term) for term in _longest(written)],
+            [key_of(term) for term in _longest(list(terms)) if term in parts],
+            {key_of(term): terms[term] for term in _longest(list(terms))},
+        )
+
+    @property
+    def is_name(self) -> bool:
+        """Whether this is one word, id or identifier, of which a part is no answer."""
+        return not _APART.search(self.text)
+
+    def may_be_in(self, marks: bytes) -> bool:
+        """Whether a text with these marks may have the phrase, whose first word may or may not be joined there."""
+        return self.marks in marks or (self.marks[0] ^ JOINED).to_bytes() + self.marks[1:] in marks
+
+
+def _is_stop_word(word: str) -> bool:
+    is_acronym = len(word) > 1 and word.isupper()  # IT, US, WHO
+    return word.casefold() in _STOP_WORDS and not is_acronym
+
+
+def _common_start(word: str, stem: str) -> str:
+    """The letters that the forms of a word share: `happ` for `happy` and `happiness`, `mak` for `make` and `making`."""
+    start = stem
+    while not word.startswith(start):
+        start = start[:-1]
+    return start[:-1] if len(start) > 3 and start[-1] in "eiy" else start
+
+
+def _longest(terms: list[str]) -> list[str]:
+    return sorted(dict.fromkeys(terms), key=len, reverse=True)[:_MOST_TERMS]
