@@ -1,6 +1,6 @@
-"""Replay transcripts through the kernel, and count the names that each fold keeps of those that are needed again.
+"""Fold transcripts through the kernel, and count the user's requests and the reused names that each fold keeps.
 
-This measures names, not understanding. See docs/recall.md.
+The model's summary is a few words, so all that is kept is the ledger's doing. See docs/recall.md.
 """
 
 import argparse
@@ -25,12 +25,13 @@ from foldline.runtime import (
     ToolResult,
     ToolSpec,
     UserMessage,
-    count_tokens,
 )
-from foldline.runtime.ledger.render import render_ledger
+from foldline.runtime.compaction.prompt import HEADINGS
 from foldline.runtime.log.normalize import mend_history
 
-CALLS = 30
+CALLS = 30  # A name is reused if one of this many calls after a fold has it.
+SHORT_REQUEST = 600  # Characters.
+SHORT_SUMMARY = "\n".join(f"## {heading}\nAs before." for heading in HEADINGS)
 
 # On purpose, nothing here is shared with the ledger's own extractor.
 _RUN = re.compile(r"[\w./@-]+", re.ASCII)
@@ -72,6 +73,11 @@ def text_of(messages):
     return "\n".join(text for m in messages for text in (m.text, *map(arguments, calls_in([m]))))
 
 
+def short_requests(messages):
+    said = (m.text.strip() for m in messages if isinstance(m, UserMessage) and m.kind in ("request", "steer"))
+    return {text for text in said if 0 < len(text) <= SHORT_REQUEST}
+
+
 class Scorer:
     """Folds must come in order. Search runs in a session that holds the folded messages and none that came later."""
 
@@ -85,9 +91,11 @@ class Scorer:
         self.known |= names(text_of(fresh))
         await self.kernel.import_messages(self.past, fresh)
         reused = self.known & names("\n".join(map(arguments, calls_in(self.messages[resumed:])[:CALLS])))
-        history = text_of(self.messages[:covered])
-        places["raw tail"] = history[-len(places["checkpoint"]) :]
-        counts = Counter(folds=1, names=len(reused))
+        requests, latest = short_requests(self.messages[:covered]), short_requests(fresh)
+        counts = Counter(folds=1, names=len(reused), requests=len(requests), latest=len(latest))
+        counts["length"] = len(places["checkpoint"])
+        counts["verbatim"] = sum(request in places["view"] for request in requests)
+        counts["of latest"] = sum(request in places["view"] for request in latest)
         for name in sorted(reused):
             hits = await self.kernel.search_history(self.past, name, limit=5)
             for place, text in (places | {"search": "\n".join(hit.text for hit in hits)}).items():
@@ -98,14 +106,16 @@ class Scorer:
 
 
 def seen(context):
-    return {"checkpoint": context.checkpoint.summary, "view": text_of(context.messages)}
+    return {"checkpoint": context.messages[0].text, "view": text_of(context.messages)}
 
 
-def replayer(messages, window, tail):
+def replayer(messages, window, policy, summarizer=None, summary=SHORT_SUMMARY):
     """An agent that says and finds what the transcript did, and the queue that it takes the transcript from."""
     queue, results = deque(messages), {}
 
     def script(request):
+        if request.purpose == "summary":
+            return summary
         if not queue or isinstance(queue[0], UserMessage):
             return "(Interrupted.)"
         reply = queue.popleft()
@@ -119,14 +129,18 @@ def replayer(messages, window, tail):
 
     specs = [ToolSpec(name, "", '{"type":"object"}') for name in sorted({call.name for call in calls_in(messages)})]
     tools = [Tool(spec, recorded, lambda _: {}, "context") for spec in specs]
-    # With one mark, no fold runs beside a reply, so every run folds at the same places.
-    policy = CompactionPolicy(high_water=CompactionPolicy().soft_water, tail_tokens=tail)
     provider = ScriptedProvider(script, context_window=window)
-    return Agent(provider, "Work.", tools, policy, ExtractiveSummarizer(), max_steps=len(messages)), queue
+    return Agent(provider, "Work.", tools, policy, summarizer, max_steps=len(messages)), queue
 
 
-async def replay(kernel, messages, window, options):
-    agent, queue = replayer(messages, window, options.tail)
+def agent_for(messages, window, options):
+    # With one mark, no fold runs beside a reply, so every run folds at the same places.
+    policy = CompactionPolicy(high_water=CompactionPolicy().soft_water, tail_tokens=options.tail)
+    return replayer(messages, window, policy, ExtractiveSummarizer() if options.extractive else None)
+
+
+async def play(kernel, agent, queue, window):
+    """Take the session "s" through all of a `replayer`'s queue."""
     while queue:
         parts = queue.popleft().parts if isinstance(queue[0], UserMessage) else ()
         text = "\n".join(part.text for part in parts if isinstance(part, Text)).strip()
@@ -134,6 +148,11 @@ async def replay(kernel, messages, window, options):
             await kernel.import_messages("s", [UserMessage((Text(text[:window] or "Go on."),))])
         else:  # A request is never folded, so one that is longer than a small window is cut.
             await kernel.process_turn("s", text[:window] or "Go on.", agent=agent)
+
+
+async def replay(kernel, messages, window, options):
+    agent, queue = agent_for(messages, window, options)
+    await play(kernel, agent, queue, window)
     events = await kernel.read_events("s")
     logged = [event for event in events if isinstance(event, Message)]
     scorer, counts = Scorer(kernel, logged, options.misses), Counter()
@@ -144,7 +163,7 @@ async def replay(kernel, messages, window, options):
                 sum(message.seq <= seq for message in logged) for seq in (event.checkpoint.coverage.boundary, event.seq)
             )
             counts.update(await scorer.score(covered, resumed, seen(await kernel.read_context("s", at=event.seq))))
-    counts.update(repetition(agent.provider.requests, events))
+    counts.update(repetition([each for each in agent.provider.requests if each.purpose == "turn"], events))
     return counts
 
 
@@ -167,7 +186,7 @@ def repetition(requests, events):
 
 async def fold_at(kernel, messages, places, options):
     """Import the messages up to each place, and fold there by hand. A place may come with a recorded summary."""
-    agent, _ = replayer(messages, 128_000, 0)
+    agent, _ = agent_for(messages, 200_000, options)
     scorer, counts, done = Scorer(kernel, messages, options.misses), Counter(), 0
     for place, recorded in places:
         await kernel.import_messages("s", messages[done:place])
@@ -176,10 +195,7 @@ async def fold_at(kernel, messages, places, options):
             context = await kernel.read_context("s")
             texts = seen(context)
             if recorded:
-                texts |= {
-                    "recorded": recorded,
-                    "as short": render_ledger(context.checkpoint.ledger, count_tokens(recorded)),
-                }
+                texts["recorded"] = recorded
             counts.update(await scorer.score(place, place, texts))
     return counts
 
@@ -190,19 +206,23 @@ def every(messages, step):
     return [(place, None) for place in dict.fromkeys(made[step::step])]
 
 
-SHARES = dict.fromkeys(["checkpoint", "view", "search", "raw tail", "recorded", "as short"], "names")
+# Each column, with the count that it is a share of.
+SHARES = {"verbatim": "requests", "of latest": "latest"}
+SHARES |= dict.fromkeys(["checkpoint", "view", "search", "recorded"], "names")
 SHARES |= {"repeated": "bytes", "extend": "steps"}
 
 
 def row(label, counts):
     shares = (f"{counts[of] / counts[per]:.1%}" if of in counts and counts[per] else "-" for of, per in SHARES.items())
-    print(
-        f"{label[:30]:30}", *(f"{cell:>10}" for cell in (counts["folds"], counts["prunes"], counts["names"], *shares))
-    )
+    length = counts["length"] // max(counts["folds"], 1)
+    cells = (counts["folds"], counts["prunes"], length, counts["requests"], counts["names"], *shares)
+    print(f"{label[:20]:20}", *(f"{cell:>10}" for cell in cells))
 
 
 async def table(title, measure, cases, options):
-    print(f"\n{title}\n{'':30}", *(f"{name:>10}" for name in ("folds", "prunes", "names", *SHARES)))
+    print(
+        f"\n{title}\n{'':20}", *(f"{name:>10}" for name in ("folds", "prunes", "length", "requests", "names", *SHARES))
+    )
     total = Counter()
     for label, case in cases.items():
         async with RuntimeKernel(store=":memory:") as kernel:
@@ -220,7 +240,7 @@ async def main(options):
         cases = {name: (messages, window) for name, messages in mended.items()}
         await table(f"Replayed at a window of {window:,}", replay, cases, options)
     cases = {name: (messages, every(messages, options.every)) for name, messages in mended.items()}
-    await table(f"Folded by hand every {options.every} calls, at a window of 128,000", fold_at, cases, options)
+    await table(f"Folded by hand every {options.every} calls, at a window of 200,000", fold_at, cases, options)
     cases = {
         name: (transcript.messages, [(summary.covers, summary.text) for summary in transcript.summaries])
         for name, transcript in transcripts.items()
@@ -234,7 +254,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="transcripts, in any format that `foldline import` reads")
     parser.add_argument("--windows", nargs="*", type=int, default=[128_000, 32_000, 8000])
-    parser.add_argument("--tail", type=int, default=0, help="the replays' tail_tokens")
+    parser.add_argument("--tail", type=int, default=0, help="the policy's tail_tokens")
+    parser.add_argument("--extractive", action="store_true", help="fold with ExtractiveSummarizer")
     parser.add_argument("--every", type=int, default=20, help="calls between the folds that are made by hand")
     parser.add_argument("--misses", choices=["checkpoint", "view", "search"], help="list the names not found there")
     anyio.run(main, parser.parse_args())

@@ -56,6 +56,7 @@ def _summary(request: Request) -> str:
     sections = (
         "Read the listed source files, and say what each is for.",
         f"Read so far: {', '.join(_done(request)) or 'none'}",
+        "None.",
         "One file at a time.",
         "Go on with the first listed file that has not been read.",
         "This summary is scripted. The files' text is in the history.",

@@ -13,7 +13,7 @@ from foldline.cli.ui.keyboard import Keyboard, stoppable
 from foldline.cli.ui.terminal import complain, note, out
 from foldline.cli.ui.wording import Fold, counted, fullness, gauge
 from foldline.kernel import FoldlineError, RuntimeKernel, Store
-from foldline.runtime.ledger.render import shorten
+from foldline.runtime.ledger.excerpts import shorten
 from foldline.runtime.log.events import Event, UserMessage
 from foldline.runtime.provider import model_name
 from foldline.runtime.updates import FoldEnded, FoldProgress

@@ -19,7 +19,7 @@ from foldline.cli.ui.terminal import console_on, out, safe
 from foldline.cli.ui.wording import Fold, counted, fold_line, gauge
 from foldline.kernel import Agent, RuntimeKernel, Store, ToolError
 from foldline.providers import ScriptedProvider
-from foldline.runtime.ledger.render import shorten
+from foldline.runtime.ledger.excerpts import shorten
 from foldline.runtime.log.events import AssistantMessage, CheckpointRecorded, Message, ResultsPruned, ToolResult
 from foldline.runtime.provider import Provider
 from foldline.runtime.sizing.size import size_of

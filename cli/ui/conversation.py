@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from foldline.kernel import PendingApproval, RuntimeKernel, Turn
-from foldline.runtime.ledger.render import shorten
+from foldline.runtime.ledger.excerpts import shorten
 from foldline.runtime.log.events import AssistantMessage, CompactionFailed, Event, ToolResult
 from foldline.runtime.updates import FoldEnded, FoldProgress, TextDelta, TextReset, ThinkingDelta, Update
 

@@ -1,171 +1,173 @@
-"""Rolls a ledger forward over newly folded events."""
+"""Rolls a ledger forward over newly folded events.
+
+Each part is gathered from the newest event back, and only until it has more than could be kept.
+"""
 
 from __future__ import annotations
 
-import heapq
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
-from foldline.runtime.log.content import Thinking, ToolCall
-from foldline.runtime.log.events import AssistantMessage, Event, Message, ToolResult, UserMessage
-from foldline.runtime.log.ledger import Entry, Ledger, Name, Tally
-from foldline.runtime.search.terms import parts_of
-from foldline.runtime.view.text import RECALL_TOOLS, arguments_of, is_recalled
+from msgspec.structs import replace
 
-from .names import LONGEST, names_in
-from .render import MAX_CHARACTERS, fit, shorten, take
+from foldline.runtime.log.events import AssistantMessage, Event, Message, UserMessage
+from foldline.runtime.log.ledger import Entry, Failure, Ledger, Tally
+from foldline.runtime.secrets import mask_secrets
 
-# What one mention adds to a name's two weights, by who made it, and after how many messages each weight has halved.
-# A name that was only seen is wanted soon or never. One that was used comes back much later.
-_BY_USER, _BY_CALL, _BY_REPLY, _BY_RESULT = (300, 120), (250, 115), (100, 25), (165, 30)
-_RECENT, _LASTING = 20, 600
-_SCANNED = 60_000  # Characters read at each end of a text.
-_CROWD = 100_000  # Names weighed at a time.
+from .budget import fit, fit_requests, take
+from .errors import error_line
+from .excerpts import ends_of, gist, start_of, statements_in
+from .render import page_size
+from .sources import extend_sources
+from .steps import Step, steps_in
+from .upgrade import LONGEST_SHORT_ASK, upgraded
 
-_FILE_KEYS = frozenset({"path", "file", "filename", "filepath"})
-_CHANGES = frozenset(
-    {"write", "edit", "create", "replace", "insert", "append", "patch", "update", "save"}
-    | {"delete", "remove", "move", "rename"}
-)
-_READS = frozenset({"read", "view", "open", "cat", "get", "load"})
-_PATCHED = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)", re.MULTILINE)
-_FAILURE = re.compile(r'\W{0,4}(?:error"?:(?! ?(?:null|false|""))|Traceback \()', re.IGNORECASE)
+# The stored ledger is larger than its page, so that what was just crowded out can come back at a later fold.
+_STORED_PAGES = 1.1
+_STORED_ASKS = 0.9  # Pages.
+_STORED_NAMES = 1.4  # Pages. Names are stored with their weights, and many are spelled out elsewhere on the page.
+
+# The most characters that are kept of one event.
+_LONG_ASK_WIDTH = 6000
+_REPLY_WIDTH = 900
+_REMARK_WIDTH = 450
+_OUTCOME_WIDTH = 70
+
+_TYPICAL_EXCERPT = 350
+_REPLY_READ = 3000  # Characters of a reply that its gist is drawn from.
+_SHORTEST_REMARK = 50  # Bytes.
+_LATEST_CALLS = 3
+# A request that is made again is kept once, at its latest place. But each "yes" answers another question.
+_LONGEST_ANSWER, _REPEATED_ANSWERS = 24, 6
 
 
 def extend_ledger(ledger: Ledger | None, events: Sequence[Event], tokens: int) -> Ledger:
-    """`ledger` with `events` added, cut down to what could be shown in `tokens`."""
+    """Add newly folded events to a ledger. Credentials are masked in all that is kept.
+
+    Args:
+        ledger: That of the previous checkpoint, from this release or an earlier one, or `None` at the first fold.
+        events: The events since that checkpoint, in order and with their `seq`.
+        tokens: The most that the ledger will be shown in, which bounds how much of it is stored.
+    """
+    ledger = upgraded(ledger or Ledger())
+    page = page_size(tokens)
     messages = [event for event in events if isinstance(event, Message) and _is_work(event)]
-    draft = _Draft(ledger or Ledger(), len(messages))
-    for message in messages:
-        draft.add(message)
-    return draft.finish(min(tokens * 4, MAX_CHARACTERS))
+    requests = [message for message in messages if isinstance(message, UserMessage) and message.kind != "context"]
+    replies = [message for message in reversed(messages) if isinstance(message, AssistantMessage)]
+    steps = steps_in(messages)
+
+    short = [request for request in requests if len(request.text) <= LONGEST_SHORT_ASK]
+    long = [request for request in requests if len(request.text) > LONGEST_SHORT_ASK]
+    actions = (_outcome(step) for step in reversed(steps) if step.effect == "acts" and not step.failed)
+    asks = fit_requests(_requests(ledger.asks, short, page), int(page * _STORED_ASKS))
+    crowding = sum(len(ask.text) for ask in asks) // 2  # The more requests there are, the less else will be shown.
+    extended = replace(
+        ledger,
+        asked=ledger.asked + len(requests),
+        asks=asks,
+        long_asks=_requests(ledger.long_asks, long, page),
+        replies=_newest(_conclusions(replies), ledger.replies, page * 3 // 4 - crowding),
+        remarks=_newest(_remarks(replies), ledger.remarks, page // 3),
+        failures=_failures(ledger.failures, steps, page // 4),
+        actions=_newest(actions, ledger.actions, page // 4),
+        calls=(*ledger.calls, *map(_outcome, steps[-_LATEST_CALLS:]))[-_LATEST_CALLS:],
+        tallies=_tallies(ledger.tallies, steps),
+        sources=extend_sources(ledger.sources, messages, steps, int(page * _STORED_NAMES) - crowding),
+    )
+    kept = fit(extended, int(page * _STORED_PAGES))
+    listed = {source.label for source in kept.sources}
+    sources = tuple(source for source in extended.sources if source.names or source.label in listed)
+    return replace(kept, asks=asks, sources=sources)
 
 
 def _is_work(message: Message) -> bool:
-    if isinstance(message, UserMessage):
-        return message.kind in ("request", "steer", "context")
-    return not is_recalled(message)
+    """Pins and instructions outlive a fold by themselves, and the runtime's notices are about the moment."""
+    return not isinstance(message, UserMessage) or message.kind in ("request", "steer", "context")
 
 
-def _fade(age: int) -> tuple[float, float]:
-    return 0.5 ** (age / _RECENT), 0.5 ** (age / _LASTING)
+def _distinct(entries: Iterable[Entry]) -> Iterator[Entry]:
+    seen: Counter[str] = Counter()
+    for entry in entries:
+        seen[entry.text] += 1
+        if seen[entry.text] <= (_REPEATED_ANSWERS if len(entry.text) <= _LONGEST_ANSWER else 1):
+            yield entry
 
 
-def _ends(text: str) -> str:
-    return text if len(text) <= 2 * _SCANNED else f"{text[:_SCANNED]}\n{text[-_SCANNED:]}"
+def _newest(fresh: Iterable[Entry], earlier: Sequence[Entry], room: int) -> tuple[Entry, ...]:
+    """The newest entries that could fit once they are shortened, from old to new. `fresh` runs from new to old."""
+    entries = _distinct(chain(fresh, reversed(earlier)))
+    kept = take(entries, room + 2 * _TYPICAL_EXCERPT, lambda entry: min(len(entry.text), _TYPICAL_EXCERPT))
+    return tuple(reversed(kept))
 
 
-class _Draft:
-    def __init__(self, ledger: Ledger, age: int) -> None:
-        self.age = age  # How many messages are still to come.
-        self.asks, self.asked = list(ledger.asks), ledger.asked
-        self.replies = list(ledger.replies)
-        self.calls = list(ledger.calls)
-        self.made = Counter({tally.tool: tally.calls for tally in ledger.tallies})
-        self.failed = Counter({tally.tool: tally.failures for tally in ledger.tallies})
-        self.changed, self.read = list(reversed(ledger.changed)), list(reversed(ledger.read))
-        recent, lasting = _fade(age)
-        self.weights = {name.text: (name.recent * recent, name.lasting * lasting) for name in ledger.names}
-        self.open: dict[str, tuple[int, ToolCall, list[tuple[str, str]]]] = {}
-
-    def add(self, message: Message) -> None:
-        self.age -= 1
-        match message:
-            case UserMessage(kind="context"):
-                self.mention(names_in(_ends(message.text)), _BY_RESULT)
-            case UserMessage():
-                self.asked += 1
-                self.asks.append(Entry(message.seq, shorten(message.text, 2000) or "(no text)"))
-                self.mention(names_in(_ends(message.text)), _BY_USER)
-            case AssistantMessage():
-                self.add_reply(message)
-            case ToolResult():
-                self.add_result(message)
-
-    def add_reply(self, reply: AssistantMessage) -> None:
-        if said := shorten(reply.text, 1500):
-            self.replies.append(Entry(reply.seq, said))
-        thought = [part.text for part in reply.parts if isinstance(part, Thinking)]
-        self.mention(names_in(_ends("\n".join([*thought, reply.text]))), _BY_REPLY)
-        self.open = {}
-        for call in reply.calls:
-            arguments = arguments_of(call)
-            self.open[call.id] = (len(self.calls), call, arguments)
-            if call.name in RECALL_TOOLS:
-                continue
-            self.made[shorten(call.name, 64)] += 1
-            # Short values say what a call was about, so they go before any that holds a whole file.
-            first = sorted(arguments[:8], key=lambda argument: len(argument[1]) > LONGEST or "\n" in argument[1])
-            listed = ", ".join(f"{key}={shorten(value, 100)}".removeprefix("=") for key, value in first)
-            self.calls.append(Entry(reply.seq, shorten(f"{call.name}({listed})", 240)))
-            # A short value is a name whatever it looks like: a city, a person, a path with spaces.
-            whole = {value: 0.3 for _, value in arguments if 2 <= len(value) <= 24 and _is_label(value)}
-            self.mention(whole | names_in(_ends("\n".join(value for _, value in arguments))), _BY_CALL)
-
-    def add_result(self, result: ToolResult) -> None:
-        text = _ends(result.text)
-        if opened := self.open.pop(result.call_id, None):
-            place, call, arguments = opened
-            if call.name in RECALL_TOOLS:
-                return
-            line = self.calls[place]
-            if result.is_error or _FAILURE.match(text):
-                self.failed[shorten(call.name, 64)] += 1
-                self.calls[place] = Entry(line.seq, f"FAILED {line.text} -> {shorten(text, 100)}")
-            else:
-                self.calls[place] = Entry(line.seq, f"{line.text} -> {shorten(text, 60) if len(text) < 60 else 'ok'}")
-                self.add_files(call.name, arguments)
-        if self.age < 5 * _LASTING:  # Results are most of a long span, and by now theirs would weigh next to nothing.
-            self.mention(names_in(text), _BY_RESULT)
-
-    def add_files(self, tool: str, arguments: list[tuple[str, str]]) -> None:
-        """Tools are the user's own, so what a call did to a file is told from the words in its name and keys."""
-        paths = [value for key, value in arguments if _FILE_KEYS.intersection(parts_of(key)[-1:])]
-        command = dict(arguments).get("command", "")  # One tool may both view and edit.
-        verbs = set(parts_of(command if command.isidentifier() else tool))
-        if "patch" in verbs:
-            paths += [path for _, value in arguments for path in _PATCHED.findall(value)]
-        paths = [path for path in paths if 0 < len(path) <= 2 * LONGEST and path.isprintable()]
-        if verbs & _CHANGES:
-            self.changed += paths
-        elif verbs & _READS:
-            self.read += paths
-
-    def mention(self, names: dict[str, float], weights: tuple[int, int]) -> None:
-        recent, lasting = (weight * left for weight, left in zip(weights, _fade(self.age), strict=True))
-        for name, share in names.items():
-            before = self.weights.get(name, (0, 0))
-            self.weights[name] = (before[0] + recent * share, before[1] + lasting * share)
-        if len(self.weights) > _CROWD:
-            self.weights = {name: self.weights[name] for name in self.best_names(_CROWD // 4)}
-
-    def best_names(self, count: int) -> list[str]:
-        return heapq.nlargest(count, self.weights, key=lambda name: sum(self.weights[name]))
-
-    def finish(self, room: int) -> Ledger:
-        """`room` is the most characters that will be shown."""
-        changed = dict.fromkeys(reversed(self.changed))
-        read = dict.fromkeys(path for path in reversed(self.read) if path not in changed)
-        names = take(self.best_names(room // 8), room * 2, lambda name: len(name) + 10)
-        account = max(room / 3, room - sum(map(len, names)))
-        tools = take((tool for tool, _ in self.made.most_common()), account / 6, lambda tool: len(tool) + 4)
-        return Ledger(
-            asks=tuple(fit(_distinct(self.asks), account * 0.9, len, keep_first=True)),
-            asked=self.asked,
-            replies=tuple(fit(self.replies[-4:], account * 0.3, len)),
-            calls=tuple(fit(self.calls[-40:], account * 0.3, len)),
-            tallies=tuple(Tally(tool, self.made[tool], self.failed[tool]) for tool in tools),
-            changed=tuple(take(changed, account / 2, len)),
-            read=tuple(take(read, account / 4, len)),
-            names=tuple(Name(name, *map(round, self.weights[name])) for name in names),
-        )
+def _requests(earlier: Sequence[Entry], requests: Sequence[UserMessage], room: int) -> tuple[Entry, ...]:
+    """The newest requests that fit, and the very first."""
+    kept = _newest(map(_request, reversed(requests)), earlier, room)
+    first = [*earlier[:1], *map(_request, requests[:1])][:1]
+    return (*(entry for entry in first if all(entry.text != other.text for other in kept)), *kept)
 
 
-def _is_label(value: str) -> bool:
-    return value.replace(" ", "").isalpha() and value == value.strip() and value not in ("true", "false", "null")
+def _request(request: UserMessage) -> Entry:
+    text = request.text.strip()
+    text = mask_secrets(text) if len(text) <= _LONG_ASK_WIDTH else ends_of(text, _LONG_ASK_WIDTH)
+    return Entry(request.seq, text or "(no text)")
 
 
-def _distinct(asks: Iterable[Entry]) -> list[Entry]:
-    """A request that was made again is told once, at its latest place."""
-    return sorted({ask.text: ask for ask in asks}.values(), key=lambda ask: ask.seq)
+def _conclusions(replies: Iterable[AssistantMessage]) -> Iterator[Entry]:
+    for reply in replies:
+        if not reply.calls and (text := reply.text.strip()):
+            yield Entry(reply.seq, gist(ends_of(text, _REPLY_READ), _REPLY_WIDTH))
+
+
+def _remarks(replies: Iterable[AssistantMessage]) -> Iterator[Entry]:
+    for reply in replies:
+        if reply.calls and len(reply.text.encode(errors="replace")) >= _SHORTEST_REMARK:
+            statements = statements_in(ends_of(reply.text, _REPLY_READ))
+            if len(statements.encode(errors="replace")) >= _SHORTEST_REMARK:
+                yield Entry(reply.seq, gist(statements, _REMARK_WIDTH))
+
+
+def _outcome(step: Step) -> Entry:
+    if step.result is None:
+        return Entry(step.seq, f"{step.label} -> (no result)")
+    if step.failed:
+        return Entry(step.seq, f"{step.label} -> failed")
+    is_short = len(step.output) <= _OUTCOME_WIDTH
+    # A command says itself what it changed. Another tool's result starts with what it made, such as a new id.
+    is_telling = not step.command if step.effect == "acts" else step.effect == "looks" and is_short
+    outcome = start_of(step.output, _OUTCOME_WIDTH) if is_telling else ""
+    return Entry(step.seq, f"{step.label} -> {outcome}" if outcome else step.label)
+
+
+def _failures(earlier: Sequence[Failure], steps: Sequence[Step], room: int) -> tuple[Failure, ...]:
+    """Each call and error once, with when the call next worked, so that the reader does not fix it a second time."""
+    failing_tools = {step.tool for step in steps if step.failed} | {old.call.partition("(")[0] for old in earlier}
+    found: dict[tuple[str, str], Failure] = {}
+    next_success: dict[str, int] = {}
+
+    def add(failure: Failure) -> None:
+        later = found.get(key := (failure.call, failure.error))
+        found[key] = replace(later, count=later.count + failure.count) if later else failure
+
+    for step in reversed(steps):
+        if step.failed:
+            error = error_line(step.output)
+            room -= 0 if (step.label, error) in found else len(step.label) + len(error)
+            add(Failure(step.seq, step.label, error, 1, next_success.get(step.label, 0)))
+            if room < 0:
+                break
+        elif step.result and step.tool in failing_tools:
+            next_success[step.label] = step.seq
+    else:
+        for old in reversed(earlier):
+            add(replace(old, worked_at=old.worked_at or next_success.get(old.call, 0)))
+    return tuple(reversed(found.values()))
+
+
+def _tallies(earlier: Iterable[Tally], steps: Sequence[Step]) -> tuple[Tally, ...]:
+    calls, failures = Counter(step.tool for step in steps), Counter(step.tool for step in steps if step.failed)
+    for tally in earlier:
+        calls[tally.tool] += tally.calls
+        failures[tally.tool] += tally.failures
+    return tuple(Tally(tool, count, failures[tool]) for tool, count in calls.most_common())

@@ -59,7 +59,6 @@ async def test_calls_in_a_summary_never_run_and_the_model_is_asked_again_without
         ("", "empty_summary"),
         ("Sure, here is what happened.", "malformed_summary"),
         ("## Goal\n## Progress\n## Next Steps\n## Critical Context", "malformed_summary"),
-        (f"```\n{SUMMARY}\n```\nThat is the form.", "malformed_summary"),
         (f"{SUMMARY}\nThe files are:", "malformed_summary"),
         (f"{SUMMARY}\n````\ncode\n```", "malformed_summary"),
         (CUT_OFF, "output_length"),
@@ -74,6 +73,12 @@ async def test_a_bad_summary_gets_one_repair(bad, reason):
     assert (outcome.kind, outcome.reason, len(model.summaries)) == ("failed", reason, 2)
     assert context.checkpoint is None and len(context.messages) == 40
     assert [(event.type, event.reason) for event in failures] == [("context_compaction_failed_open", reason)]
+
+
+async def test_a_summary_in_another_form_is_taken_at_once_and_stored_in_ours():
+    written = f"Here it is:\n```markdown\n{SUMMARY.replace('## ', '### ')}\n```\nThat is the form."
+    _, context, _ = await fold(model := Model(summary=written))
+    assert (context.checkpoint.summary, len(model.summaries)) == (SUMMARY, 1)
 
 
 async def test_a_summary_that_was_cut_off_is_given_more_room():
