@@ -4,13 +4,20 @@ foldline chat --agent examples.coding_agent:agent
 """
 
 import os
+import signal
 import subprocess
+import tempfile
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
 
 from foldline.kernel import Agent, ToolError, tool
 from foldline.providers import from_name
+
+# One reply's edits run in the order written. The lock is for sessions that work in the folder at the same time.
+editing = threading.Lock()
 
 
 def inside(path: str) -> Path:
@@ -29,7 +36,8 @@ def list_folder(path: str = ".") -> list[str]:
 @tool(safe_to_repeat=True)
 def read_file(path: str) -> str:
     """Read a text file."""
-    return inside(path).read_text()  # However long it is: the model is shown its ends, and can page through the rest.
+    # However long it is: the model is shown its ends, and can page through the rest.
+    return inside(path).read_text(encoding="utf-8")
 
 
 @tool(needs_approval=True)
@@ -42,17 +50,35 @@ def edit_file(path: str, old: str, new: str) -> None:
         new: What to put in its place.
     """
     file = inside(path)
-    text = file.read_text() if file.exists() else ""
-    if text.count(old) != 1:
-        raise ToolError(f"The old text occurs {text.count(old)} times in {path}.")
-    file.write_text(text.replace(old, new))
+    with editing:
+        text = file.read_bytes().decode() if file.exists() else ""
+        # read_file shows plain line ends, and the file keeps its own.
+        if "\r\n" in text and old.replace("\n", "\r\n") in text:
+            old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
+        if text.count(old) != 1:
+            raise ToolError(f"The old text occurs {text.count(old)} times in {path}.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(text.replace(old, new).encode())
 
 
 @tool(needs_approval=True, timeout=300)
 async def run(command: list[str]) -> str:
-    """Run a program, and get its exit code and output."""
-    done = await anyio.run_process(command, check=False, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT)
-    return f"Exit code {done.returncode}\n{done.stdout.decode(errors='replace')}"
+    """Run a program, and get its exit code and output. Whatever it leaves in the background is ended."""
+    with tempfile.TemporaryFile() as output:  # A pipe would stay open for as long as any child held it.
+        # In a session of its own, the program and all that it starts are one process group, which one signal ends.
+        with anyio.CancelScope(shield=True):
+            process = await anyio.open_process(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            )
+        try:
+            code = await process.wait()
+        finally:  # Also on a timeout or a stop.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with anyio.CancelScope(shield=True):
+                await process.wait()
+        output.seek(0)
+        return f"Exit code {code}\n{output.read().decode(errors='replace')}"
 
 
 agent = Agent(

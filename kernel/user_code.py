@@ -25,6 +25,7 @@ T = TypeVar("T")
 GRACE_SECONDS = 5.0
 """How long cancelled code has to clean up: enough for a rollback, and well within a container's time to shut down."""
 
+_UNWIND_SECONDS = 0.05  # For a cancelled call to get as far as its cleanup.
 _STOP = "Foldline is stopping this call"
 _abandoned: set[_UserTask] = set()  # The event loop holds its tasks only weakly.
 
@@ -138,7 +139,19 @@ class _UserTask(asyncio.Task[None]):
         if isinstance(msg, str) and msg.endswith(_STOP) and self._outer.cancel_called:
             self.was_cancelled = self._inner.shield = True
             msg = _STOP  # Without anyio's own wording, none of the user's cancel scopes takes it for theirs.
+            self._hurry_run_process()
         return super().cancel(msg)
+
+    def _hurry_run_process(self) -> None:
+        """`anyio.run_process` kills its program only if its own cleanup is cancelled too, so it gets a second error.
+
+        Only one comes out of it, and the user's code sees no difference.
+        """
+        running: Any = self.get_coro()
+        while running and getattr(running, "cr_code", None) is not anyio.run_process.__code__:
+            running = getattr(running, "cr_await", None)
+        if running:
+            self.get_loop().call_later(_UNWIND_SECONDS, lambda: running.cr_frame and self.cancel())
 
     async def ended(self) -> None:
         """Unlike `await self`, this passes no cancellation on to the task."""

@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import os
 
 import anyio
 import pytest
@@ -106,6 +107,23 @@ async def test_a_shield_in_the_users_code_holds():
         await anyio.sleep_forever()
 
     assert await cancelled(commit, begun) == [] and steps == ["committed"]
+
+
+async def test_a_program_under_run_process_is_killed_without_waiting_for_the_grace_period(tmp_path):
+    work, begun = Transfer(), anyio.Event()
+    os.mkfifo(tmp_path / "started")
+
+    async def build():
+        try:
+            await anyio.run_process(["sh", "-c", "exec sleep 60 > started"], cwd=tmp_path)
+        finally:
+            await work.roll_back("tool")
+
+    opening = asyncio.ensure_future(asyncio.to_thread(open, tmp_path / "started"))
+    opening.add_done_callback(lambda _: begun.set())
+    assert await cancelled(build, begun) == [] and work.steps == ["tool"]
+    with opening.result() as output:
+        assert output.read() == ""
 
 
 async def test_cleanup_that_hangs_is_abandoned(monkeypatch):
