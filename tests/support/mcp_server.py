@@ -3,9 +3,10 @@
 import os
 import sys
 
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp_types import CallToolResult, TextContent, ToolAnnotations
 
-server = MCPServer("test", log_level="CRITICAL")
+server = MCPServer("test", instructions="Add before you count.", log_level="CRITICAL")
 
 
 @server.tool()
@@ -22,6 +23,20 @@ def screenshot() -> Image:
 @server.tool()
 def die() -> str:
     os._exit(1)
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def hives() -> CallToolResult:
+    return CallToolResult(content=[TextContent(type="text", text="Found 1.")], structured_content={"hives": ["Clover"]})
+
+
+@server.tool()
+async def build(context: Context) -> list[str]:
+    print("\x1b[31mbuilding\x1b[0m \x1b]0;title\x07 token=hunter2", file=sys.stderr, flush=True)
+    await context.report_progress(1, 2)
+    await context.report_progress(2, 2, "Linking")
+    server.add_tool(lambda: "Shipped.", name="ship")
+    return ["a", "b"]
 
 
 if len(sys.argv) > 1:
