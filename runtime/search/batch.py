@@ -10,15 +10,13 @@ from msgspec.structs import replace
 from .entries import Entry
 from .pages import ENTRIES_IN_TABLE, MARKS_IN_PAGE, Manifest, Table
 from .segments import MOST_ENTRIES, add_segment, origin_of
-from .terms import MARK_BYTES, Tokenizer, keys_of, new_stemmer
+from .terms import MARK_BYTES, Vocabulary, keys_of, new_stemmer
 
 # A batch is full at any of these, which keep it to some 50 MB of memory and a few megabytes of pages.
-_MOST_POSTINGS = 1_500_000
-_MOST_MARK_BYTES = 6_000_000
-_MOST_TOKENS = 60_000
-_MOST_FOREIGN_BYTES = 600_000  # Beyond one for each character. Without spaces, a few tokens can have many keys.
+_MOST_MARK_BYTES = 5_000_000
+_MOST_SPELLED = 700_000  # Bytes in the distinct tokens. Their number would say too little of a script without spaces.
 
-_STEP = 100_000  # Characters that one call of `take` goes through: some milliseconds of work.
+_STEP = 200_000  # Characters that one call of `take` goes through: some milliseconds of work.
 
 
 class Batch:
@@ -26,11 +24,9 @@ class Batch:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._tokenizer = Tokenizer()
-        self._by_token: defaultdict[bytes, list[int]] = defaultdict(list)
+        self._vocabulary = Vocabulary()
         self._by_trait: defaultdict[int, list[int]] = defaultdict(list)
         self._number = manifest.entries - origin_of(manifest.entries)  # The next entry's, within the segment.
-        self._postings = self._foreign_bytes = 0
         self._table = Table([], [], [manifest.marks])
         self._marks = bytearray()
 
@@ -39,10 +35,8 @@ class Batch:
         """Whether it should be written before it takes more."""
         return (
             len(self._table.seqs) >= MOST_ENTRIES
-            or self._postings >= _MOST_POSTINGS
             or len(self._marks) >= _MOST_MARK_BYTES
-            or len(self._by_token) >= _MOST_TOKENS
-            or self._foreign_bytes >= _MOST_FOREIGN_BYTES
+            or self._vocabulary.size >= _MOST_SPELLED
         )
 
     def take(self, entries: Iterator[Entry]) -> bool:
@@ -57,16 +51,10 @@ class Batch:
         return False
 
     def _add(self, entry: Entry) -> None:
-        tokens, marks = self._tokenizer.read(entry.text)
-        number, by_token = self._number, self._by_token
-        for token in tokens:
-            by_token[token].append(number)
+        marks = self._vocabulary.add(entry.text, self._number)
         for trait in entry.traits(len(marks) // MARK_BYTES):
-            self._by_trait[trait].append(number)
+            self._by_trait[trait].append(self._number)
         self._number += 1
-        self._postings += len(tokens)
-        if not entry.text.isascii():
-            self._foreign_bytes += len(entry.text.encode()) - len(entry.text)
         self._marks += marks
         self._table.seqs.append(entry.seq)
         self._table.starts.append(entry.start)
@@ -104,8 +92,8 @@ class Batch:
         stem = new_stemmer()
         for trait, numbers in self._by_trait.items():
             yield numbers, [int(trait)]
-        for token, numbers in self._by_token.items():
-            yield numbers, keys_of(token, stem)
+        for spelling, token in self._vocabulary.items():
+            yield token.entries, keys_of(spelling, stem)
 
     def _table_pages(self, stored: Mapping[int, bytes]) -> tuple[tuple[int, ...], dict[int, bytes]]:
         manifest, new = self._manifest, self._table

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from foldline.runtime.log.content import clean
 
-from .terms import JOINED, UNSPACED, Tokenizer, is_unspaced, key_of, new_stemmer, simplify, spellings, words_of
+from .terms import JOINED, UNSPACED, Vocabulary, is_unspaced, key_of, new_stemmer, simplify, spellings, words_of
 
 LONGEST_QUERY = 1000  # Characters. The rest is ignored.
 _MOST_TERMS = 48  # Terms of each kind that are looked up. Long words tend to be rare, so those are kept.
@@ -68,7 +68,7 @@ class Query(Struct, frozen=True):
         return cls(
             text,
             simplify(text),
-            Tokenizer().read(text)[1],
+            Vocabulary().add(text),
             [key_of(term) for term in _longest(written)],
             [key_of(term) for term in _longest(list(terms)) if term in parts],
             {key_of(term): terms[term] for term in _longest(list(terms))},

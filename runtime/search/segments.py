@@ -7,6 +7,7 @@ so small ones are merged as they pile up, until they reach a size that is still 
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
@@ -44,8 +45,8 @@ def _mark_in(bitmap: bytearray, postings: Postings, origin: int) -> None:
         bitmap[start : start + len(postings)] = postings
         bitmap[start] |= shared
     else:
-        for number in postings:
-            bitmap[start + (number >> 3)] |= _BIT[number & 7]
+        for number in [origin + number for number in postings] if origin else postings:
+            bitmap[number >> 3] |= _BIT[number & 7]
 
 
 def _joined(parts: list[tuple[int, Postings]], length: int) -> Postings:
@@ -97,25 +98,27 @@ def add_segment(
     def as_bits(numbers: list[int]) -> int:
         return int.from_bytes(_bitmap([(0, numbers)], length), "little")
 
-    rare: dict[int, list[int]] = {}
-    common: dict[int, int] = {}
+    listed: defaultdict[int, list[int]] = defaultdict(list)
+    mapped: defaultdict[int, int] = defaultdict(int)
     for numbers, keys in lists:
-        bits = as_bits(numbers) if len(numbers) > _LONGEST_LIST else 0
-        for key in keys:
-            if bits:
-                common[key] = common.get(key, 0) | bits
-            elif key not in rare:
-                rare[key] = numbers
-            else:
-                rare[key] = sorted({*rare[key], *numbers})
-                if len(rare[key]) > _LONGEST_LIST:
-                    common[key] = common.get(key, 0) | as_bits(rare.pop(key))
-    postings: dict[int, Postings] = {
-        key: (bits | as_bits(rare.pop(key, []))).to_bytes((length + 7) // 8, "little") for key, bits in common.items()
-    }
-    postings |= rare
-    estimate = _KEY_BYTES * len(postings) + len(common) * length // 8 + _NUMBER_BYTES * sum(map(len, rare.values()))
-    return _with_segment(manifest, stop, estimate, sorted(postings.items(), key=itemgetter(0)))
+        if len(numbers) > _LONGEST_LIST:
+            bits = as_bits(numbers)
+            for key in keys:
+                mapped[key] |= bits
+        else:
+            for key in keys:
+                listed[key] += numbers
+
+    def postings_of(key: int) -> Postings:
+        numbers = listed.get(key, [])
+        if key in mapped or len(numbers) > _LONGEST_LIST:
+            return (mapped[key] | as_bits(numbers)).to_bytes((length + 7) // 8, "little")
+        return sorted(set(numbers)) if len(numbers) > 1 else numbers
+
+    every_key = sorted(listed.keys() | mapped.keys())
+    numbers_listed = sum(map(len, listed.values()))
+    estimate = _KEY_BYTES * len(every_key) + len(mapped) * length // 8 + _NUMBER_BYTES * numbers_listed
+    return _with_segment(manifest, stop, estimate, ((key, postings_of(key)) for key in every_key))
 
 
 def slots_to_merge(manifest: Manifest) -> range:

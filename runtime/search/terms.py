@@ -15,6 +15,7 @@ import string
 import unicodedata
 import zlib
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 
 from foldline.runtime.log.content import clean
@@ -36,7 +37,7 @@ _WORDS = re.compile(  # Indic vowel signs are not `\w`.
     rf"[{UNSPACED}]++|(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"
 )
 _UNSPACED = re.compile(f"[{UNSPACED}]")
-_SEAMS = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
+_PARTS = re.compile(r"\d+|[A-Z]+(?=[A-Z][a-z]{2})|[^\d_a-z]+[^\d_A-Z]*|[^\d_A-Z]+")  # 12, HTTP, Server, get
 _FOREIGN = re.compile("[^\0-\x7f]{1,100}")  # Normalizing takes time quadratic in a run of combining marks.
 _HEX = re.compile(r"[0-9a-f]*+")
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u0655\ufe0f]+")
@@ -60,7 +61,7 @@ def _unescaped(text: str) -> str:
     """Without colour codes, and with JSON's `\\uXXXX` read as the character."""
     if "\x1b" in text:
         text = _COLOURS.sub("", text)
-    return clean(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), text)) if "\\u" in text else text
+    return clean(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), text)) if "\\" in text else text
 
 
 def _unaccented(text: str) -> str:
@@ -90,7 +91,7 @@ def place_in(text: str, place: int) -> int:
 
 
 def _split(word: str) -> list[str]:
-    return [part.casefold() for part in _SEAMS.split(word[:_LONGEST_WORD]) if part]
+    return list(map(str.casefold, _PARTS.findall(word[:_LONGEST_WORD])))
 
 
 def parts_of(word: str) -> list[str]:
@@ -128,7 +129,7 @@ def _encoded(text: str) -> bytes:
 
 def _tokens(data: bytes) -> list[bytes]:
     """What lies between ASCII spaces and punctuation, after a dot if it is joined. An ASCII token is one word."""
-    return data.translate(_PUNCTUATION_TO_SPACE_OR_DOT).replace(b". ", b"  ").replace(b".", b" .").split()
+    return data.translate(_PUNCTUATION_TO_SPACE_OR_DOT).replace(b".", b" .").split()
 
 
 def _words_in(token: bytes) -> list[str]:
@@ -147,7 +148,7 @@ def new_stemmer() -> Callable[[str], str]:
 
     # Porter's rules are frozen. Snowball's `english` changes between releases, which would spoil stored indexes.
     stem_word = Stemmer("porter", 0).stemWord
-    return lambda part: stem_word(part) if len(part) > 2 else part  # Or `us` would be `u`.
+    return cache(lambda part: stem_word(part) if len(part) > 2 else part)  # Or `us` would be `u`.
 
 
 def keys_of(token: bytes, stem: Callable[[str], str]) -> set[int]:
@@ -157,27 +158,45 @@ def keys_of(token: bytes, stem: Callable[[str], str]) -> set[int]:
         written, parts = spellings(word)
         terms += written
         terms += word if is_unspaced(word) else map(stem, parts)
-    return set(map(key_of, terms))
+    return set(map(key_of, set(terms)))
 
 
-class Tokenizer(dict[bytes, str]):
-    """Splits texts into tokens. It remembers the marks of each, since most recur, so share one among many texts."""
+class Token(str):
+    """One distinct token. As a string it is the marks of its words, so one `join` gives the marks of a whole text.
 
-    def read(self, text: str) -> tuple[set[bytes], bytes]:
-        """The tokens in `text`, and the marks of its words, in order."""
+    Indexing spends most of its time going from tokens to their marks and their entries. With both here, each token
+    of a text is looked up only once.
+    """
+
+    __slots__ = ("entries",)
+    __hash__ = object.__hash__  # Different tokens may have the same marks.
+    entries: list[int]
+
+
+class Vocabulary(dict[bytes, Token]):
+    """The tokens of some texts, each with the texts that have it. `size` is their total length in bytes."""
+
+    size = 0
+
+    def add(self, text: str, number: int = 0) -> bytes:
+        """Note that the text with this `number` has its tokens, and give the marks of its words, in order."""
         data = _encoded(text)
-        tokens = _tokens(data)
-        marks = "".join(map(self.__getitem__, tokens)).encode("utf-16-le")  # Strings join far faster than bytes.
+        tokens = list(map(self.__getitem__, _tokens(data)))
+        marks = "".join(tokens).encode("utf-16-le")
         if b"\\" in data:  # In `\name` the `n` may be an escape in JSON or part of a Windows path. Keep both readings.
-            tokens += _AFTER_ESCAPE.findall(data)
-        return set(tokens), marks
+            tokens += map(self.__getitem__, _AFTER_ESCAPE.findall(data))
+        for token in set(tokens):
+            token.entries.append(number)
+        return marks
 
-    def __missing__(self, token: bytes) -> str:
-        marks, joined = "", JOINED if token.startswith(b".") else 0
-        for word in _words_in(token):
+    def __missing__(self, spelling: bytes) -> Token:
+        marks, joined = "", JOINED if spelling.startswith(b".") else 0
+        for word in _words_in(spelling):
             # Without spaces a phrase may start at any character, so each has its own mark.
             for piece in word if is_unspaced(word) else [word[:_LONGEST_WORD].casefold()]:
                 marks += chr(key_of(piece) & _MARK_HASH | joined)
                 joined = 0
-        self[token] = marks
-        return marks
+        token = self[spelling] = Token(marks)
+        token.entries = []
+        self.size += len(spelling)
+        return token

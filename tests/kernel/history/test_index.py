@@ -171,11 +171,16 @@ async def test_indexing_that_is_cut_off_inside_a_huge_message_goes_on_from_there
     async def fail():
         raise OSError("The disk is full.")
 
-    await write(log, says("first"), says(" ".join(map(str, range(100_000, 170_000)))), says("last"))
+    await write(log, says("first"), says(" ".join(map(str, range(10**15, 10**15 + 45_000)))), says("last"))
     before_next(log, "write_index", fail, skipping=1)
     with pytest.raises(OSError, match="full"):
         await catch_up_index(log)
     cut_off = (await Index.open(log)).manifest
     assert (cut_off.through, cut_off.latest[0]) == (1, 2)
-    assert [await found(log, query) for query in ("first", "100000", "169999", "last")] == [[1], [2], [2], [3]]
-    assert (await Index.open(log)).manifest.entries == 2 + 16
+    assert [await found(log, query) for query in ("first", str(10**15), str(10**15 + 44_999), "last")] == [
+        [1],
+        [2],
+        [2],
+        [3],
+    ]
+    assert (await Index.open(log)).manifest.entries == 2 + 24

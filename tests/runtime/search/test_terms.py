@@ -4,17 +4,18 @@ from hypothesis import strategies as st
 
 from foldline.runtime.search.entries import entries_of
 from foldline.runtime.search.query import Query
-from foldline.runtime.search.terms import Tokenizer, keys_of, new_stemmer, parts_of, place_in, simplify
+from foldline.runtime.search.terms import Vocabulary, keys_of, new_stemmer, parts_of, place_in, simplify
 from support.history import says
 
 
 def keys_in(text):
-    return {key for token in Tokenizer().read(text)[0] for key in keys_of(token, new_stemmer())}
+    (vocabulary := Vocabulary()).add(text)
+    return {key for token in vocabulary for key in keys_of(token, new_stemmer())}
 
 
 def has_exact_terms(text, query):
     query = Query.of(query)
-    return set(query.written) <= keys_in(text) and query.may_be_in(Tokenizer().read(text)[1])
+    return set(query.written) <= keys_in(text) and query.may_be_in(Vocabulary().add(text))
 
 
 @pytest.mark.parametrize(
@@ -56,4 +57,4 @@ def test_a_place_in_the_simplified_text_leads_back_to_the_original():
 def test_any_spaced_piece_of_a_text_has_only_terms_that_the_text_has(pieces, data):
     query, text = Query.of(data.draw(st.sampled_from(pieces))), " ".join(pieces)
     assert {*query.written, *query.terms} <= keys_in(text)
-    assert not query.written or query.may_be_in(Tokenizer().read(text)[1])
+    assert not query.written or query.may_be_in(Vocabulary().add(text))
