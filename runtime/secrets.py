@@ -88,7 +88,7 @@ _SETTING_NAMES = (
     r"secret(?:[_-]?key[_-]?base)?",
     r"token",
     r"credentials?",
-    r"key(?:(?<=apikey)|(?<=appkey)|(?<=accesskey)|(?<=secretkey)|(?<=accountkey)|(?<=privatekey)|(?<=[_ -]key))",
+    r"key(?:(?<=apikey)|(?<=appkey)|(?<=accesskey)|(?<=secretkey)|(?<=accountkey)|(?<=privatekey)|(?<![a-z]key))",
     r"signature(?<=accesssignature)",
     r"auth(?<=[_\"']auth)",
 )
@@ -100,14 +100,17 @@ _NAMED = [
 _SECRET_KEY = re.compile(
     r"(?:api|app|access|secret|account|private|auth|license|subscription|signing|encryption|master|client)[_ -]?$"
 )
+# Any other is masked only if its value looks random, as in MAILER_KEY=…, and it is none of these.
+_PLAIN_KEY = re.compile(r"(?:cache|idempotency|public|object|row|primary|partition|sort|foreign)[_ -]$")
 _SCHEME = re.compile(r"(?:bearer|basic|digest|token|negotiate|ntlm|apikey|bot) +")
 # What stands after such a name in code, in a template or in a sentence.
 _NO_SECRET = re.compile(
     r"(?:str|string|bytes|int|bool|none|null|nil|undefined|true|false|yes|no|required|missing|invalid|expired|denied"
-    r"|field|the|an?|not|must|is|async|await|new|include|same-origin|\*+|\W{1,3}|\$[a-z_]+|\$?\{.*|<.*>|\[redacted.*)\W{0,3}"
+    r"|field|the|not|must|is|async|await|new|include|same-origin|\*+|\W{1,3}|\$[a-z_]+|\$?\{.*|<.*>|\[redacted.*)\W{0,3}"
 )
 _CODE = re.compile(r"[a-z_][\w.]*+(?:[(\[]|(?<=password)$|(?<=token)$|(?<=key)$|(?<=secret)$)|\$\(|[~.]?/[a-z_.-]++/")
-_RANDOM = re.compile(r"(?=\D*\d)(?=[^a-z]*[a-z])[\w+/=.-]{16,}$")
+_LONG_CODE = re.compile(r"[a-z\d+/=]{32,}")  # Hexadecimal or base64. After a bare `key` it may be a hash or a path.
+_RANDOM = re.compile(r"(?=\D*\d)(?=[^g-z]*[g-z])(?!.*[_-].*[_-].*[_-])[\w+=-]{15,}$")
 
 
 def _named(lower: str) -> Iterator[_Span]:
@@ -134,15 +137,18 @@ def _secret_after(found: re.Match[str]) -> _Span | None:
     if not value or _NO_SECRET.fullmatch(value):
         return None
     before = found.string[max(found.start() - 16, 0) : found.start()]
-    if name == "key" and not _SECRET_KEY.search(before):
-        is_variable = found["separator"] == "=" and before.endswith("_")  # As in MAILER_KEY=…
-        if not (is_variable and _RANDOM.match(value)) or re.search("cache|idempotency|public|object|_row", before):
-            return None
+    if name == "key" and not _is_secret_key(before, value):
+        return None
     # "Unexpected token: else" is a sentence, and ("token", "type") is a list of names.
     is_loose = "," in found["separator"] or (form == "bare" and found["separator"].strip() == ":")
-    if is_loose and value.isalpha() and ("," in found["separator"] or (name == "token" and len(value) < 12)):
+    if is_loose and value.isalpha() and ("," in found["separator"] or (name == "token" and before.endswith(" "))):
         return None
     return start, start + len(value)
+
+
+def _is_secret_key(before: str, value: str) -> bool:
+    is_random = _RANDOM.match(value) or (before.endswith("_") and _LONG_CODE.fullmatch(value))
+    return bool(_SECRET_KEY.search(before) or (is_random and not _PLAIN_KEY.search(before)))
 
 
 # Values in a telling place, with no `=` or `:`
@@ -150,7 +156,8 @@ def _secret_after(found: re.Match[str]) -> _Span | None:
 _PLACED = [
     re.compile(pattern)
     for pattern in (
-        r"bearer +(?=[a-z]{0,19}[\d_~+/=-]|[a-z]{20})([\w.~+/=-]{7,}[\w=])",
+        r"bearer +(?!authenticat|authoriz|credential|token\b|[a-z]{1,8}[.\s])([\w.~+/=-]{7,}[\w=])",
+        r"basic +([a-z0-9+/]{10,512}+={1,2})(?![\w\"'{\[])",
         r"--(?:[a-z]{1,16}-)?(?:password|passwd|token|secret|api-?key|secret-key) +[\"']?([^\s\"'$<\[-][^\s\"']*+)",
         r"curl [^\n]{0,200}?(?:-u|--user) +[\"']?[^\s:]{0,64}:([^\s\"'$\[][^\s\"']*+)",
         r"<(?:password|secret|token|api_?key)>([^<\n]{1,256})</",

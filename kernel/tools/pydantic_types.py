@@ -24,6 +24,7 @@ _HOOKS = (
     "__pydantic_validator__",
     "__pydantic_config__",
 )
+_WRONG_SCALAR = {"int_type", "float_type", "bool_type"}
 _MOST_ERRORS = 8  # Of a long list that is all wrong, the first few tell the model enough.
 
 
@@ -35,7 +36,7 @@ def needs_pydantic(kinds: Iterable[Any]) -> bool:
     )
 
 
-def needs_msgspec(kind: Any) -> bool:
+def _needs_msgspec(kind: Any) -> bool:
     """Whether `kind` holds, at any depth, something that pydantic would refuse or silently pass over."""
     return any(isinstance(part, msgspec.Meta) or _is_struct(part) for part in _parts([kind]))
 
@@ -53,11 +54,20 @@ def adapt(kind: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
     """
     import pydantic
 
-    if needs_msgspec(kind):
+    if _needs_msgspec(kind):
         raise TypeError("one type cannot hold both msgspec's Struct or Meta and what only pydantic understands")
     with refusing():
         adapter = pydantic.TypeAdapter(kind)
         return adapter.json_schema(), functools.partial(validated, adapter.validate_json)
+
+
+def can_adapt(kind: Any) -> bool:
+    """Whether pydantic understands `kind`. It does not know structs, attrs classes or Python 3.11's `TypedDict`."""
+    try:
+        adapt(kind)
+    except TypeError:
+        return False
+    return True
 
 
 def validated(validate: Callable[[Any], T], text: str | bytes) -> T:
@@ -71,7 +81,18 @@ def validated(validate: Callable[[Any], T], text: str | bytes) -> T:
             each["msg"] + (f" - at `$.{'.'.join(map(str, each['loc']))}`" if each["loc"] else "")
             for each in error.errors()[:_MOST_ERRORS]
         ]
-        raise ValueError("; ".join(problems)) from None
+        # In its usual mode pydantic tries to read such text, and fails in other words.
+        is_strict = any(each["type"] in _WRONG_SCALAR and isinstance(each["input"], str) for each in error.errors())
+        raise (_StrictRefusal if is_strict else ValueError)("; ".join(problems)) from None
+
+
+class _StrictRefusal(ValueError):
+    pass
+
+
+def is_strict_refusal(error: BaseException) -> bool:
+    """Whether a type such as `StrictInt` refused a value. Its author asked for no conversion, so none is tried."""
+    return isinstance(error, _StrictRefusal) or isinstance(error.__cause__, _StrictRefusal)
 
 
 @contextmanager

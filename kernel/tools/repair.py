@@ -6,6 +6,7 @@ nothing that was cut off is completed, and what has two readings is left for val
 
 from __future__ import annotations
 
+import datetime
 import json
 import re
 from typing import Any
@@ -25,6 +26,8 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _ENVELOPES = {"arguments", "args", "parameters", "params", "properties", "input", "kwargs"}
 _MOST_REFERENCES = 64  # An MCP server's schema may refer to itself in a circle.
+_BAD_TIME = re.compile(r"Invalid RFC3339 encoded (datetime|date|time)(?: - at `\$(.*)`)?")
+_STEP = re.compile(r"\.([^.\[]+)|\[(\d+|\.\.\.)\]")
 _NOTHING: Any = object()
 
 
@@ -107,6 +110,39 @@ def fit_arguments(value: Any, schema: dict[str, Any]) -> Any:
             if any(value.keys() <= choice.get("properties", {}).keys() for choice in fitter.choices(only)):
                 value = {name: value}
     return fitter.fit(value, schema)
+
+
+def complete_time(value: Any, problem: str) -> Any:
+    """`value` with the date or time that msgspec refused written in full, such as `10:00:00` for `10:00`.
+
+    Its schemas do not tell a time from other text, so the place is taken from its message, `problem`.
+    """
+    found = _BAD_TIME.fullmatch(problem)
+    if not found:
+        return value
+
+    def within(part: Any, steps: list[str]) -> Any:
+        if not steps:
+            return _in_full(part, found[1]) if isinstance(part, str) else part
+        if isinstance(part, dict):
+            return {key: within(item, steps[1:]) if steps[0] in (key, "...") else item for key, item in part.items()}
+        if isinstance(part, list):
+            return [within(item, steps[1:]) if steps[0] == str(at) else item for at, item in enumerate(part)]
+        return part
+
+    return within(value, [name or place for name, place in _STEP.findall(found[2] or "")])
+
+
+def _in_full(text: str, kind: str) -> str:
+    try:
+        if kind == "time":
+            return datetime.time.fromisoformat(text).isoformat() if ":" in text else text
+        moment = datetime.datetime.fromisoformat(text)
+    except ValueError:
+        return text
+    if kind == "datetime":
+        return moment.isoformat()
+    return moment.date().isoformat() if moment.time() == datetime.time() else text
 
 
 class _Fitter:

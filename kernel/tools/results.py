@@ -8,6 +8,7 @@ import numbers
 import os
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Set, ValuesView
+from contextlib import suppress
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +30,9 @@ _SIGNATURES = {
 }
 MEDIA_TYPES = frozenset(_SIGNATURES)
 """What models can read."""
+
+# msgspec writes NaN and infinity to JSON as null. In MessagePack they are doubles with every bit of the exponent set.
+_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 # Values whose `str()` is all that there is to them.
 _TEXTUAL = (
@@ -57,8 +61,9 @@ def as_result(value: object) -> tuple[Content, ...]:
         value = collect(value)
     if isinstance(value, bytes | bytearray | memoryview):
         value = _read_bytes(bytes(value))
-    is_content = isinstance(value, list | tuple) and any(isinstance(item, Text | Media) for item in value)
-    items = value if is_content and isinstance(value, list | tuple) else [value]
+    items: Sequence[object] = [value]
+    if isinstance(value, list | tuple) and {Text, Media} & set(map(type, value)):
+        items = value
     try:
         return as_content([part for item in items for part in _parts(item)])
     except RecursionError:
@@ -112,15 +117,14 @@ def _parts(value: object) -> list[str | Content]:
         return [str.__str__(value)]  # Exactly a str, whatever an enum or another subclass makes of `str()`.
     if isinstance(value, Text | Media):
         return [value]
-    try:
-        encoded = msgspec.json.encode(value)
-        if b'"type":"media"' not in encoded and b"null" not in encoded:  # msgspec writes NaN and infinity as null.
+    plain = msgspec.to_builtins(value, builtin_types=[bytes, bytearray, msgspec.Raw], enc_hook=_simplify)
+    with suppress(TypeError, ValueError, OverflowError):  # Most values need no tidying, which is slow.
+        encoded = msgspec.json.encode(plain)
+        has_lost_a_number = b"null" in encoded and _NOT_FINITE.search(msgspec.msgpack.encode(plain))
+        if b'"type":"media"' not in encoded and not has_lost_a_number:
             return [encoded.decode()]
-    except (TypeError, ValueError):
-        pass
     media: list[Media] = []
-    plain = _tidy(msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_simplify), media)
-    return [msgspec.json.encode(plain).decode(), *media]
+    return [msgspec.json.encode(_tidy(plain, media)).decode(), *media]
 
 
 def _tidy(value: Any, media: list[Media]) -> Any:
@@ -129,8 +133,8 @@ def _tidy(value: Any, media: list[Media]) -> Any:
     if kind is str:
         return clean(value)
     if kind is dict:
-        if value.get("type") == "media" and isinstance(value.get("data"), bytes) and "media_type" in value:
-            media.append(Media(value["media_type"], value["data"], value.get("name", "")))
+        if value.get("type") == "media" and isinstance(value.get("data"), bytes | bytearray) and "media_type" in value:
+            media.append(Media(value["media_type"], bytes(value["data"]), value.get("name", "")))
             return f"[attachment {len(media)}: {value['media_type']}]"
         return {_key(key): _tidy(item, media) for key, item in value.items()}
     if kind is list or kind is tuple:

@@ -10,6 +10,7 @@ import functools
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any, Generic, TypeVar
 
@@ -18,12 +19,15 @@ import msgspec
 from foldline.runtime.log.content import clean
 
 from . import pydantic_types
-from .repair import fit, read_json
+from .repair import complete_time, fit, read_json
 
 T = TypeVar("T")
 
 Schema = dict[str, Any]
 
+_REFUSALS = ValueError, msgspec.MsgspecError, RecursionError  # At msgspec 0.19, its errors are not yet ValueErrors.
+_MOST_REPAIRS = 64  # Each short date or time takes one more validation of the whole value.
+_MEMBERS = "enum", "properties"
 _FENCED = re.compile(r"```(?:json)?\r?\n(.*)\n```", re.DOTALL | re.IGNORECASE)
 
 
@@ -53,16 +57,21 @@ class Codec(Generic[T]):
         """
         try:
             return self._validate(text)
-        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        except _REFUSALS as error:
             problem = str(error)
-        try:
-            repaired = clean(json.dumps(self._repair(read_json(text), self._schema), ensure_ascii=False))
-        except (ValueError, RecursionError):
-            raise ValueError(problem) from None
-        try:
-            return self._validate(repaired)
-        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-            raise ValueError(str(error)) from None
+            if pydantic_types.is_strict_refusal(error):
+                raise ValueError(problem) from None
+        with suppress(ValueError, RecursionError):
+            value = self._repair(read_json(text), self._schema)
+            for _ in range(_MOST_REPAIRS):
+                try:
+                    return self._validate(clean(json.dumps(value, ensure_ascii=False)))
+                except _REFUSALS as error:
+                    problem = str(error)
+                refused, value = value, complete_time(value, problem)
+                if value == refused:
+                    break
+        raise ValueError(problem)
 
     def decode_reply(self, text: str) -> T:
         """As `decode`, but the JSON may stand in a code fence among other text, as models like to put it."""
@@ -130,16 +139,22 @@ def with_msgspec(kind: Any) -> Described:
         return schema
 
     schema = msgspec.json.schema(kind, schema_hook=custom)
-    add_definitions(definitions, schema.pop("$defs", {}))
+    add_definitions(definitions, schema.pop("$defs", {}), from_other_library=True)
     decoder = msgspec.json.Decoder(kind, strict=False, dec_hook=_decode_custom)
     return _tidied({**schema, "$defs": definitions}), decoder.decode
 
 
-def add_definitions(definitions: Schema, more: Schema) -> None:
-    """Merge the `$defs` of two schemas. Raises `TypeError` if they use one name for different types."""
-    for name, definition in more.items():
-        if definitions.setdefault(name, definition) != definition:
+def add_definitions(definitions: Schema, more: Schema, *, from_other_library: bool = False) -> None:
+    """Merge the `$defs` of two schemas. Raises `TypeError` if they use one name for different types.
+
+    msgspec and pydantic word one type differently, so between them only its members are compared.
+    """
+    for name, new in more.items():
+        old: Schema = definitions.get(name) or new
+        has_same_members = all(set(map(str, old.get(key, ()))) == set(map(str, new.get(key, ()))) for key in _MEMBERS)
+        if old != new and not (from_other_library and has_same_members):
             raise TypeError(f"two different types are both named {name}")
+        definitions[name] = new
 
 
 def _tidied(schema: Schema) -> Schema:
@@ -155,7 +170,7 @@ def _tidied(schema: Schema) -> Schema:
 
 def _decode_custom(kind: Any, value: Any) -> Any:
     if issubclass(kind, PurePath):
-        return Path(value)
+        return Path(value) if issubclass(Path, kind) else kind(value)
     return pydantic_types.validated(kind.model_validate_json, msgspec.json.encode(value))
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any
@@ -123,7 +124,7 @@ class Signature:
             note = next(
                 (extra for extra in getattr(kind, "__metadata__", ()) if isinstance(extra, str)), notes.get(name)
             )
-            arguments.append(_Argument(name, kind, default, note))
+            arguments.append(_Argument(name, kind, Parameter.empty if default is ... else default, note))
         return arguments
 
     def _repair(self, value: Any, schema: Schema) -> Any:
@@ -156,13 +157,18 @@ def _is_shown(default: object) -> bool:
     return default is None or isinstance(default, str | int | float)
 
 
+def _fresh(default: object) -> object:
+    """A call that changes a mutable default must not change it for the next, which may be another session's."""
+    return default if isinstance(default, Hashable) else copy.deepcopy(default)
+
+
 def _by_msgspec(arguments: list[_Argument]) -> Described:
     def field(argument: _Argument) -> tuple[Any, ...]:
         name, kind, default = argument.name, argument.kind, argument.default
         kind = Annotated[kind, msgspec.Meta(description=argument.note)] if argument.note else kind
         if default is Parameter.empty:
             return name, kind
-        return name, kind, default if _is_shown(default) else msgspec.field(default_factory=lambda: default)
+        return name, kind, default if _is_shown(default) else msgspec.field(default_factory=lambda: _fresh(default))
 
     fields = map(field, arguments)
     schema, validate = with_msgspec(
@@ -184,7 +190,7 @@ def _by_pydantic(arguments: list[_Argument]) -> Described:
     from_msgspec: dict[str, Schema] = {}
     for argument in arguments:
         name, kind, default = argument.name, argument.kind, argument.default
-        if pydantic_types.needs_msgspec(kind) and not pydantic_types.needs_pydantic([kind, default]):
+        if not (pydantic_types.needs_pydantic([kind, default]) or pydantic_types.can_adapt(kind)):
             from_msgspec[name], decode = with_msgspec(kind)
             kind = Annotated[Any, pydantic.PlainValidator(functools.partial(_through_msgspec, decode))]
         if pydantic_types.is_field(default):
@@ -201,14 +207,14 @@ def _by_pydantic(arguments: list[_Argument]) -> Described:
     schema, validate = pydantic_types.adapt(whole)
     properties = schema["properties"]
     for name, own in from_msgspec.items():
-        add_definitions(schema.setdefault("$defs", {}), own.pop("$defs", {}))
+        add_definitions(schema.setdefault("$defs", {}), own.pop("$defs", {}), from_other_library=True)
         properties[name] |= own
     for argument in arguments:
         if argument.note and argument.name in properties:
             properties[argument.name].setdefault("description", argument.note)
     for each in properties.values():
         each.pop("title", None)  # It only repeats the name.
-    return schema, lambda text: unshown_defaults | validate(text)
+    return schema, lambda text: {name: _fresh(default) for name, default in unshown_defaults.items()} | validate(text)
 
 
 def _through_msgspec(decode: Callable[[str], Any], value: Any) -> Any:

@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import threading
+import typing
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, NotRequired, Optional, Unpack
@@ -42,6 +43,10 @@ class Struct(msgspec.Struct):
 
 
 class Pydantic(BaseModel):
+    x: int
+
+
+class Exact(BaseModel, strict=True):
     x: int
 
 
@@ -159,6 +164,11 @@ def test_a_type_that_cannot_be_honoured_is_refused(kind):
         (ipaddress.IPv4Address, "192.0.2.1", ipaddress.IPv4Address("192.0.2.1"), "a"),
         (Literal[0.5, True], 0.5, 0.5, 2),
         (datetime.date, "2020-01-02", datetime.date(2020, 1, 2), "today"),
+        (datetime.date, "2020-01-02T00:00:00Z", datetime.date(2020, 1, 2), "2020-01-02T23:00:00Z"),
+        (datetime.datetime, "2020-01-02T10:30", datetime.datetime(2020, 1, 2, 10, 30), "01/02/2020"),
+        (dict[str, list[datetime.time]], {"a": ["10:00"] * 2}, {"a": [datetime.time(10)] * 2}, {"a": ["10"]}),
+        (pydantic.StrictInt, 1, 1, "1"),
+        (Exact, {"x": 1}, Exact(x=1), {"x": "1"}),
         (Cabin, "economy", Cabin.ECONOMY, "deck"),
         (Path, "a", Path("a"), {}),
     ],
@@ -207,6 +217,33 @@ def test_a_field_gives_bounds_descriptions_defaults_and_aliases():
         "folder": Path("private"),
         "model_config": None,
     }
+
+
+@pytest.mark.parametrize("kind", [int, pydantic.PositiveInt])
+async def test_a_mutable_default_is_not_shared_between_calls(kind):
+    def add(item: kind = ..., basket: list[int] = []):  # noqa: B006
+        basket.append(item)
+        return basket
+
+    assert [(await result_of(add, {"item": item})).text for item in (1, 2)] == ["[1]", "[2]"]
+    assert schema_of(add)["required"] == ["item"]
+
+
+def test_each_library_takes_the_arguments_that_only_it_knows():
+    class Seat(BaseModel):
+        cabin: Cabin
+
+    class Ticket(msgspec.Struct):
+        cabin: Cabin
+
+    class Extras(typing.TypedDict):
+        bags: int
+
+    def book(seat: Seat, ticket: Ticket, extras: Extras, count: pydantic.PositiveInt = 1): ...
+
+    cabin = {"cabin": "economy"}
+    parsed = tool(book).parse(json.dumps({"seat": cabin, "ticket": cabin, "extras": {"bags": "2"}}))
+    assert parsed == {"seat": Seat(**cabin), "ticket": Ticket(Cabin.ECONOMY), "extras": {"bags": 2}, "count": 1}
 
 
 def test_two_models_with_one_name_keep_their_own_schemas():
