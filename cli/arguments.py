@@ -106,6 +106,10 @@ def build_parser() -> ArgumentParser:
     sub = command("delete", "commands.editing:delete", "remove a session for good")
     sub.add_argument("-y", "--yes", action="store_true", help="do not ask first")
 
+    sub = command("backup", "commands.backup:backup", "copy a SQLite store, even one in use", session=False)
+    sub.add_argument("file", metavar="FILE", help="where to write the copy")
+    sub.add_argument("-f", "--force", action="store_true", help="replace the file if it exists")
+
     sub = command("import", "commands.transfer:import_", "make a session from a transcript or an export")
     sub.add_argument("file", metavar="FILE", help="OpenAI Chat, Anthropic, Claude Code, pi, SWE-agent or Foldline")
     sub.add_argument("--append", action="store_true", help="add to the session if it exists")

@@ -30,7 +30,7 @@ __all__ = [
 # `user=7/sessions.db` is neither, and nor is another library's `Host=db;Password=...`, which SQLiteStore refuses.
 _SERVER = "host|hostaddr|dbname|service"
 _LIBPQ_KEYWORDS = re.compile(
-    rf"""\s*(?: ({_SERVER}) \s*= [^;]* $
+    rf"""\s*(?: ({_SERVER}) \s*= (?! .* \.(db|sqlite3?) $) [^;]* $
               | ({_SERVER}|user|port) \s*=\s* [^\s;]* \s+ [a-z_]+ \s*=
               | [a-z_]+ \s*= .* \s ({_SERVER}|user|port) \s*= )""",
     re.VERBOSE | re.DOTALL,

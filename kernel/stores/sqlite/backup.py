@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from .errors import code_of, explain
 from .file import open_file
 
 _SIDE_FILES = ("-wal", "-shm", "-owners", "-journal")
+_STEPS_PER_CHECK = 10_000  # Of SQLite's virtual machine, which takes a few for each row.
 
 
-def back_up(store: Path, target: Path, *, replace: bool = False) -> int:
+def back_up(store: Path, target: Path, *, replace: bool = False, cancelled: Callable[[], bool] | None = None) -> int:
     """Write the store, as it is at one moment, to one file of mode 600 that appears whole or not at all.
 
     It blocks. Writers carry on meanwhile, and the store's format is left as it is.
@@ -25,6 +27,7 @@ def back_up(store: Path, target: Path, *, replace: bool = False) -> int:
         store: The path of a store that exists.
         target: The copy's path.
         replace: Whether a file at `target` may be replaced.
+        cancelled: Asked often while copying. If it gives `True`, nothing is left and `StoreError` is raised.
 
     Returns:
         How many sessions the copy has.
@@ -40,7 +43,7 @@ def back_up(store: Path, target: Path, *, replace: bool = False) -> int:
     with tempfile.TemporaryDirectory(prefix=".foldline-backup-", dir=target.parent) as folder:
         draft = Path(folder, "copy")
         draft.touch(0o600)
-        sessions = _copy(store, draft)
+        sessions = _copy(store, draft, cancelled)
         _sync(draft)
         _check_target(store, target, replace)  # Copying may have taken long.
         draft.replace(target)
@@ -64,11 +67,12 @@ def _check_target(store: Path, target: Path, replace: bool) -> None:
             raise ValueError(f"{log} shows that a database at that path is in use, or crashed. Choose another path.")
 
 
-def _copy(store: Path, draft: Path) -> int:
+def _copy(store: Path, draft: Path, cancelled: Callable[[], bool] | None) -> int:
     if not store.is_file() or not store.stat().st_size:
         raise StoreError(f"There is no store at {store}.")
     try:
         with closing(open_file(store)) as database:
+            database.db.set_progress_handler(cancelled, _STEPS_PER_CHECK)
             # One snapshot, where SQLite's backup in steps starts again after each commit. It copies no deleted bytes.
             database.read(lambda db: db.execute("VACUUM INTO ?", (str(draft),)))
         with closing(sqlite3.connect(draft)) as copy:

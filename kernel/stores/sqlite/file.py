@@ -36,6 +36,7 @@ T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]
 
 BUSY_SECONDS = 30
+DYING_SECONDS = 1  # A process that is killed gives up its locks one file at a time, within this.
 
 _LOG_BYTES = 4 << 20  # A log that outgrows this is checkpointed. It is about SQLite's own default.
 _READERS_SECONDS = 0.05  # How long a checkpoint, and so every writer, waits for the reads in progress to end.
@@ -106,6 +107,11 @@ class _OnDisk(Database):
         self.file = self._lock_file(path, writable=writable)
         try:
             self._open()
+        except schema.ForeignDatabase:
+            # The descriptors stay open. If this process uses that database, closing them would drop its locks.
+            self.file.unlock_all()
+            self._disconnect()
+            raise
         except BaseException:
             self._cleanup.close()
             raise
@@ -119,17 +125,22 @@ class _OnDisk(Database):
         return file
 
     def _connect(self, options: str) -> None:
-        def abandon() -> None:
-            # SQLite in the child believes that it holds the parent's locks. If Python closed the connection there,
-            # even on exit, SQLite could roll back the parent's write, or delete a log that is in use.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.db))
-            _inherited.add(self._identity)
-
         with no_fork:
             self.db = _connect(f"{self.path.as_uri()}?{options}")
-            in_child.add(abandon)
-        self._cleanup.callback(in_child.discard, abandon)
-        self._cleanup.callback(self.db.close)
+            in_child.add(self._abandon)
+        self._cleanup.callback(self._disconnect)
+
+    def _disconnect(self) -> None:
+        self.db.close()
+        in_child.discard(self._abandon)
+
+    def _abandon(self) -> None:
+        """Leak the connection in a forked child, where SQLite believes that it holds the parent's locks.
+
+        If Python closed it there, even on exit, SQLite could roll back the parent's write or delete a log in use.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.db))
+        _inherited.add(self._identity)
 
     def read(self, work: Work[T]) -> T:
         self.file.lock(SHARED, _TURNSTILE, 2, seconds=BUSY_SECONDS)
@@ -175,19 +186,26 @@ class FileDatabase(_OnDisk):
             (self._index_path, _identity(index.descriptor)),
             (str(self.path), self._identity),
         ]
-        create_private(owners_path)
+        create_private(owners_path, owner=self.path.stat().st_uid)
         self.owners = self._lock_file(owners_path)
         self.file.unlock(_DOOR)
 
     def _check_company(self, index: LockFile | None, owners_path: Path) -> None:
         """Refuse to join connections whose files are not all the ones at these paths, since both sides would lose."""
-        on_database = self.file.is_held_by_another(_PRESENT)
-        on_index = index is not None and index.is_held_by_another(_PRESENT)
-        if on_database != on_index or (on_database and not (os.path.exists(self.log_path) and owners_path.exists())):
+
+        def consistent() -> bool:
+            on_index = index is not None and index.is_held_by_another(_PRESENT)
+            if self.file.is_held_by_another(_PRESENT):
+                return on_index and os.path.exists(self.log_path) and owners_path.exists()
+            return not on_index
+
+        try:
+            wait_for(consistent, DYING_SECONDS)
+        except Busy:
             raise StoreError(
                 f"A file of the store {self.path} was deleted, moved or replaced while the store was open, and it is "
                 "open still. Close every kernel that uses it, and then try again."
-            )
+            ) from None
 
     def _try_to_prepare(self) -> bool:
         """SQLite's own timeout does not cover a change of journal mode."""
@@ -337,4 +355,5 @@ def open_file(path: Path) -> FileDatabase | ReadOnlyDatabase:
     if not path.exists():
         create_private(path)
     writable = all(os.access(place, os.W_OK, effective_ids=True) for place in (path, path.parent))
-    return FileDatabase(path) if writable else ReadOnlyDatabase(path)
+    protected = not path.stat().st_mode & 0o222  # Root could write to it, but someone has asked that nobody does.
+    return FileDatabase(path) if writable and not protected else ReadOnlyDatabase(path)

@@ -49,10 +49,16 @@ def wait_for(attempt: Callable[[], bool], seconds: float) -> None:
         pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
 
-def create_private(path: Path) -> None:
-    """Make an empty file that only its user can read, unless the path is taken."""
+def create_private(path: Path, owner: int = -1) -> None:
+    """Make an empty file that only its user can read, unless the path is taken.
+
+    Root gives it to `owner`, as SQLite does with its side files, so that `sudo` does not lock the store's user out.
+    """
     with suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        descriptor = os.open(path, os.O_CREAT | os.O_EXCL, 0o600)
+        with suppress(OSError):
+            os.fchown(descriptor, owner, -1)
+        os.close(descriptor)
 
 
 @lru_cache(maxsize=64)

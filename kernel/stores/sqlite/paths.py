@@ -12,7 +12,7 @@ from foldline.kernel.stores.base import StoreError
 _NOT_PATHS = (
     (r"(?i)(^|[\s;&?,{(/'\"])(\w*password|passwd|pwd)['\"]?\s*(=|:\s)", "a connection string"),
     (
-        r"(?i)^['\"\s]*(host|hostaddr|dbname|user|port|service|server|database|data source|dsn)\s*=",
+        r"(?i)^['\"\s]*(host|hostaddr|dbname|user|port|service|server|database|data source|dsn)\s*=(?!\S*\.(db|sqlite3?)$)",
         "a connection string",
     ),
     (r"://|^[^/]*\b(postgres|postgresql|sqlite)(\+\w+)?:/|^file:", "a URL"),

@@ -93,6 +93,10 @@ _NEW_IN_FORMAT_2 = (
 _LIST_ALL = f"INSERT INTO listing SELECT {EVERY_SESSION}, parent != '', status, changed_at, id FROM sessions"
 
 
+class ForeignDatabase(StoreError):
+    """The file is a SQLite database, but not a store."""
+
+
 @contextmanager
 def transaction(db: Connection, kind: str = "IMMEDIATE") -> Iterator[None]:
     """Commit the block's statements together. With the kind `DEFERRED`, they only read, and see one snapshot."""
@@ -114,7 +118,7 @@ def format_of(db: Connection, name: object) -> int:
     if application == APPLICATION_ID:
         check_format(str(name), version)
     elif application or version or tables:
-        raise StoreError(f"{name} is another program's database, not a Foldline store. Choose another path.")
+        raise ForeignDatabase(f"{name} is another program's database, not a Foldline store. Choose another path.")
     return int(version)
 
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import selectors
 import socket
 import stat
 import struct
@@ -21,14 +20,18 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from selectors import EVENT_READ, EVENT_WRITE, PollSelector
 
 from .forks import in_child, no_fork
 
 _ROOT = Path("/tmp")  # Not $TMPDIR, which can differ between the processes, and be too long.
 _LENGTH = struct.Struct(">Q")
 _READ_BYTES = 1 << 18
-_BACKLOG_BYTES = 16 << 20  # Messages for a receiver that is this far behind are dropped.
+# Messages for a receiver are dropped while it is this far behind, and has taken nothing for this long.
+_BACKLOG_BYTES = 8 << 20
+_STUCK_SECONDS = 0.5
 _FLUSH_SECONDS = 0.25  # How long closing waits for receivers to take what is left.
 _ADDRESS = re.compile("[0-9a-f]{16}")
 
@@ -46,6 +49,27 @@ def _private_folder() -> Path:
     return folder
 
 
+class _Peer:
+    """A connection to a receiver, and what has yet to be written to it."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.unsent = bytearray()
+        self._written_at = 0.0
+
+    def is_stuck(self) -> bool:
+        return len(self.unsent) >= _BACKLOG_BYTES and time.monotonic() - self._written_at >= _STUCK_SECONDS
+
+    def write(self) -> None:
+        try:
+            del self.unsent[: self.socket.send(self.unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
+            self._written_at = time.monotonic()
+        except BlockingIOError:
+            pass
+        except OSError:  # The receiver is gone. The thread sees that too, and closes the connection.
+            self.unsent.clear()
+
+
 class Signals:
     """One open store's end. Making one raises `OSError` if there is nowhere safe for sockets."""
 
@@ -55,11 +79,10 @@ class Signals:
         self._folder, self._address = _private_folder(), address
         self._deliver: Callable[[bytes], None] = lambda message: None
         self._listener: socket.socket | None = None
-        self._peers: dict[str, socket.socket] = {}  # Connections to receivers, by their address.
-        self._unsent: dict[socket.socket, bytearray] = {}  # For each of those.
+        self._peers: dict[str, _Peer] = {}  # By address.
         self._unread: dict[socket.socket, bytearray] = {}  # For each connection from a sender.
         self._closing_at: float | None = None
-        self._lock = threading.Lock()  # Guards `_peers` and `_unsent`.
+        self._lock = threading.Lock()  # Guards the peers.
         with no_fork:
             self._alarm, self._bell = socket.socketpair()  # Wakes the thread, to look at what there is to wait for.
             in_child.add(self._close_sockets)
@@ -93,12 +116,12 @@ class Signals:
         for address in self._others() if to is None else [to]:
             with self._lock:
                 peer = self._peers.get(address) or self._connect(address)
-                if peer and len(unsent := self._unsent[peer]) < _BACKLOG_BYTES:
-                    idle = not unsent
-                    unsent += frame
+                if peer and not peer.is_stuck():
+                    idle = not peer.unsent
+                    peer.unsent += frame
                     if idle:
-                        self._write(peer)
-                        if unsent:
+                        peer.write()
+                        if peer.unsent:
                             self._wake()
 
     def _others(self) -> list[str]:
@@ -108,23 +131,12 @@ class Signals:
         addresses = [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
         return [address for address in addresses if address != self._address]
 
-    def _connect(self, address: str) -> socket.socket | None:
-        if not _ADDRESS.fullmatch(address):
-            return None
+    def _connect(self, address: str) -> _Peer | None:
         with no_fork:
-            if peer := _dial(self._path(address)):
-                self._peers[address], self._unsent[peer] = peer, bytearray()
+            if _ADDRESS.fullmatch(address) and (connection := _dial(self._path(address))):
+                self._peers[address] = _Peer(connection)
                 self._wake()
-        return peer
-
-    def _write(self, peer: socket.socket) -> None:
-        unsent = self._unsent[peer]
-        try:
-            del unsent[: peer.send(unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
-        except BlockingIOError:
-            pass
-        except OSError:  # The receiver is gone. The thread sees that too, and closes the connection.
-            unsent.clear()
+        return self._peers.get(address)
 
     def close(self) -> None:
         """Stop listening, and wait a moment for what has been sent to be taken."""
@@ -138,7 +150,8 @@ class Signals:
     def _close_sockets(self) -> None:
         with no_fork:
             in_child.discard(self._close_sockets)
-            for one in self._alarm, self._bell, self._listener, *self._unsent, *self._unread:
+            peers = [peer.socket for peer in self._peers.values()]
+            for one in self._alarm, self._bell, self._listener, *peers, *self._unread:
                 if one:
                     one.close()
 
@@ -148,8 +161,8 @@ class Signals:
         self._clear_dead()
         while self._closing_at is None:
             self._serve(None)
-        while any(self._unsent.values()) and (seconds := self._closing_at - time.monotonic()) > 0:
-            self._serve(seconds)
+        while any(peer.unsent for peer in self._peers.values()) and time.monotonic() < self._closing_at:
+            self._serve(self._closing_at - time.monotonic())
 
     def _clear_dead(self) -> None:
         """Remove the sockets that dead processes left, whatever their store, since it may never be opened again."""
@@ -161,20 +174,20 @@ class Signals:
                             alive.close()
 
     def _serve(self, seconds: float | None) -> None:
-        with selectors.PollSelector() as selector:  # It has no descriptor of its own for a forked child to share.
-            selector.register(self._alarm, selectors.EVENT_READ, lambda alarm: alarm.recv(_READ_BYTES))
+        with PollSelector() as selector:  # It has no descriptor of its own for a forked child to share.
+            selector.register(self._alarm, EVENT_READ, partial(self._alarm.recv, _READ_BYTES))
             if self._listener:
-                selector.register(self._listener, selectors.EVENT_READ, self._accept)
+                selector.register(self._listener, EVENT_READ, partial(self._accept, self._listener))
             for sender in self._unread:
-                selector.register(sender, selectors.EVENT_READ, self._read)
+                selector.register(sender, EVENT_READ, partial(self._read, sender))
             with self._lock:
-                for peer, unsent in self._unsent.items():
-                    if unsent:
-                        selector.register(peer, selectors.EVENT_WRITE, self._flush)
+                for address, peer in self._peers.items():
+                    if peer.unsent:
+                        selector.register(peer.socket, EVENT_WRITE, partial(self._flush, peer))
                     else:  # A receiver writes nothing, so its end is readable only once it is closed.
-                        selector.register(peer, selectors.EVENT_READ, self._hang_up)
+                        selector.register(peer.socket, EVENT_READ, partial(self._hang_up, address))
             for key, _ in selector.select(seconds):
-                key.data(key.fileobj)
+                key.data()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -203,15 +216,13 @@ class Signals:
             self._deliver(bytes(unread[_LENGTH.size : end]))
             del unread[:end]
 
-    def _flush(self, peer: socket.socket) -> None:
+    def _flush(self, peer: _Peer) -> None:
         with self._lock:
-            self._write(peer)
+            peer.write()
 
-    def _hang_up(self, peer: socket.socket) -> None:
+    def _hang_up(self, address: str) -> None:
         with self._lock, no_fork:
-            self._peers = {address: other for address, other in self._peers.items() if other is not peer}
-            del self._unsent[peer]
-            peer.close()
+            self._peers.pop(address).socket.close()
 
 
 def _dial(path: str) -> socket.socket | None:

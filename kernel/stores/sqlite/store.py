@@ -313,8 +313,11 @@ class SQLiteStore:
         state, call_soon = self._open, loop_caller()
 
         def deliver(message: bytes) -> None:
-            if self._state is state:
-                receive(message)
+            try:
+                if self._state is state:
+                    receive(message)
+            except Exception:  # It would end the whole of a trio program.
+                logging.getLogger("foldline").exception("A signal could not be handled.")
 
         self._with_signals(lambda signals: signals.listen(partial(call_soon, deliver)))
 

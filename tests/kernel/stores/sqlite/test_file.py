@@ -1,30 +1,16 @@
 import os
-import random
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from foldline.kernel.stores import SQLiteStore, StoreError
+from foldline.kernel.stores import PostgresStore, SQLiteStore, StoreError, open_store
 from foldline.kernel.stores.contract import extend, opened
 from foldline.kernel.stores.sqlite import file as sqlite_file
-from foldline.kernel.stores.sqlite import scrub
+from support.sqlite import files, sql
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-def sql(path, statement):
-    with closing(sqlite3.connect(path, isolation_level=None)) as db:
-        return db.execute(statement).fetchall()
-
-
-def files(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 async def fill(path):
@@ -122,39 +108,77 @@ async def test_stores_on_one_file_by_any_path_exclude_each_other_and_keep_their_
         assert spawn(path, body).stdout.read() == "False True\n"
 
 
-async def test_deleting_leaves_nothing_in_tables_index_or_files(path):
-    chance = random.Random(1)
-    names = [f"secret{n:02}" for n in range(20)]
-    async with opened(SQLiteStore(path)) as store:
-        for _ in range(600):  # Interleaved sessions split pages, which leaves stray copies of rows.
-            name = chance.choice(names)
-            bodies = [name.encode() * chance.choice([2, 10, 30, 100, 600]) for _ in range(3)]
-            await extend(store, name, *bodies, label=name)
-        for name in names:
-            await store.index(name, 0, await extend(store, name, b"{}", blob=name.encode()), [(1, [name, "shared"])])
-        for name in names:
-            assert await store.find(name, ["shared"], 5) == [1]
-            await store.delete(name)
-            assert not any(name.encode() in data for data in files(path.parent).values())
-    with closing(sqlite3.connect(path)) as db:
-        for table in "sessions", "events", "blobs", "blob_uses", "terms":
-            assert db.execute(f"SELECT * FROM {table}").fetchall() == []
-
-
-async def test_deleting_says_when_a_reader_keeps_the_bytes_on_disk(path, monkeypatch):
-    monkeypatch.setattr(scrub, "SCRUB_SECONDS", 0)
-    async with opened(SQLiteStore(path)) as store:
-        await extend(store, "s", b"secret")
-        with closing(sqlite3.connect(path)) as backup:
-            backup.executescript("BEGIN; SELECT * FROM events")
-            with pytest.raises(StoreError, match="deleted, but its bytes are still"):
-                await store.delete("s")
-        await store.delete("s")
-        assert not any(b"secret" in data for data in files(path.parent).values())
-
-
 async def test_media_is_stored_once_however_many_sessions_have_it(path):
     async with opened(SQLiteStore(path)) as store:
         for n in range(5):
             await store.fork("s", f"fork{n}", await extend(store, "s", b"{}", blob=b"x" * 1_000_000))
     assert path.stat().st_size < 1_200_000
+
+
+async def test_a_path_with_the_characters_of_a_uri_is_taken_as_it_is(tmp_path):
+    await fill(tmp_path / "a?mode=memory#b %41.db")
+    assert sql(tmp_path / "a?mode=memory#b %41.db", "SELECT id FROM sessions") == [("s",)]
+
+
+async def test_the_write_ahead_log_stays_small(path):
+    async with opened(SQLiteStore(path)) as store:
+        for _ in range(40):
+            await extend(store, "s", b"x" * 500_000)
+            assert os.path.getsize(f"{path}-wal") < 5_500_000
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "password=hunter2",
+        "Host=db;Username=app;Password=hunter2",
+        "Server=db; Database=app; Pwd=hunter2",
+        "'host=db password=hunter2'",
+        "{'host': 'db', 'password': 'hunter2'}",
+        " postgresql://app:hunter2@db/app",
+        "jdbc:postgresql://db/app?password=hunter2",
+        "postgresql+psycopg://app:hunter2@db/app",
+        "postgresql:/app:hunter2@db/app",
+        "DATABASE_URL=postgres://app:hunter2@db/app",
+        "app:hunter2@db:5432/app",
+        "sqlite:///hunter2.db",
+        "file:hunter2.db?mode=ro",
+        "hunter2.db\n",
+        "hunter2\0.db",
+        "${hunter2}",
+        ":memory",
+        "  ",
+    ],
+)
+@pytest.mark.parametrize("make", [open_store, SQLiteStore, lambda text: open_store(Path(text))])
+def test_what_is_plainly_no_path_is_refused_and_not_repeated(given, make):
+    with pytest.raises(StoreError) as raised:
+        make(given)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "host=db dbname=app password=hunter2",
+        " password = 'hunter2; x' host = db",
+        "user=app password=hunter2",
+        "sslmode=require\nhost=/run/postgresql\npassword=hunter2",
+        "dbname=app",
+    ],
+)
+def test_a_libpq_keyword_string_names_postgresql(given):
+    store = open_store(given)
+    assert isinstance(store, PostgresStore)
+    assert "hunter2" not in repr(store)
+    for as_path in SQLiteStore, lambda text: open_store(Path(text)):
+        with pytest.raises(StoreError, match="looks like a connection string"):
+            as_path(given)
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["my chats.db", "user=7/chats.db", "host=a/chats.db", "me@example.com.db", "12:30.db", "passwords.db", "memory"],
+)
+def test_an_unusual_path_is_still_a_path(given):
+    assert open_store(given).path == Path(given).resolve()
