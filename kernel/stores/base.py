@@ -277,20 +277,6 @@ class Store(Protocol):
         event `through.count` still has `through.digest`.
         """
 
-    async def indexed(self, session_id: str) -> int:
-        """The last event that the search index covers."""
-
-    async def index(
-        self, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]
-    ) -> None:
-        """Record the distinct search terms of some events, each given with its `seq`, and move `indexed` to `through`.
-
-        Does nothing unless `indexed` is still `after` and the event `through.count` still has `through.digest`.
-        """
-
-    async def find(self, session_id: str, terms: Sequence[str], limit: int) -> list[int]:
-        """The newest `limit` indexed events that have all of `terms`, newest first. A rare false hit is allowed."""
-
     # Signals: best effort, never kept, of any size, and in order from any one sender
 
     @property

@@ -11,14 +11,13 @@ from .harness import accepted, bodies_of, chained, check, expect, extend, ids_of
 async def a_deleted_session_starts_afresh_and_its_neighbours_are_untouched(store: Store, other: Store) -> None:
     for name in "s/child", "s":
         head = await extend(store, name, b"1", b"2", label="label")
-        await store.index(name, 0, head, [(2, ["term"])])
+        await store.write_index(name, head, None, {0: b"root"})
     await other.delete("s")
     expect(await accepted(store.append("s", head, chained(head, [b"3"]))), False)
     expect([info.session_id for info in await store.sessions("", 10)], ["s/child"])
     await extend(store, "s", b"new", b"new")
     expect(await bodies_of(store, "s"), [b"new", b"new"])
-    expect([await store.indexed(name) for name in ("s", "s/child")], [0, 2])
-    expect([await store.find(name, ["term"], 10) for name in ("s", "s/child")], [[], [2]])
+    expect([await store.read_index(name, [0]) for name in ("s", "s/child")], [{}, {0: b"root"}])
     expect([await store.locate(name, "label", 2, 10) for name in ("s", "s/child")], [[], [2, 1]])
 
 

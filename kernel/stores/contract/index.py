@@ -10,32 +10,6 @@ from .harness import check, expect, extend
 
 
 @check
-async def search_finds_events_with_every_term_in_one_session(store: Store, other: Store) -> None:
-    odd = ['"', "OR", "a*", "NEAR(", "東京", "x" * 5000, "nul\0", "Red"]
-    head = await extend(store, "s", b"1", b"2", b"3", b"4", b"5")
-    await store.index("s", 0, head, [(1, ["red", "fox"]), (2, []), (3, ["red"]), (4, odd), (5, ["fox", "red"])])
-    await store.index("t", 0, await extend(store, "t", b"1", b"2"), [(2, ["red", "hen"])])
-    expect(await other.indexed("s"), 5)
-    expect(await other.find("s", ["red"], 10), [5, 3, 1])
-    expect(await other.find("s", ["red"], 2), [5, 3])
-    expect(await other.find("s", ["fox", "red"], 10), [5, 1])
-    expect(await other.find("s", ["hen"], 10), [])
-    expect([await other.find("s", [term], 10) for term in odd], [[4]] * len(odd))
-
-
-@check
-async def indexing_that_is_out_of_date_does_nothing(store: Store, other: Store) -> None:
-    first, second = await extend(store, "s", b"1"), await extend(store, "s", b"2")
-    await store.index("s", 0, first, [])
-    await other.index("s", 0, second, [(2, ["late"])])
-    await other.index("s", 1, Head(2, first.digest), [(2, ["late"])])
-    await other.index("absent", 0, first, [(1, ["late"])])
-    expect((await store.indexed("s"), await store.find("s", ["late"], 10)), (1, []))
-    await other.index("s", 1, second, [(2, ["late"])])
-    expect((await store.indexed("s"), await store.find("s", ["late"], 10)), (2, [2]))
-
-
-@check
 async def index_pages_are_put_replaced_and_removed_in_one_session(store: Store, other: Store) -> None:
     head = await extend(store, "s", b"1")
     pages = {0: b"root", 1: b"", 2**63 - 1: bytes(range(256)) * 400} | {n << 40: b"%d" % n for n in range(1, 2000)}

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from foldline.kernel.stores.base import StoreError
 
+_PASSWORD = r"""(^|[\s;&?,{(/'"])(\w*password|passwd|pwd)['"]?\s*(=|:\s)"""
+_KEYWORD = r"""^['"\s]*(host|hostaddr|dbname|user|port|service|server|database|data source|dsn)\s*="""
+_UNLESS_A_FILE = r"(?!\S*\.(db|sqlite3?)$)"  # As in `user=7/sessions.db`.
+
 # These may hold a password, so they must become neither a file's name nor part of an error.
 _NOT_PATHS = (
-    (r"(?i)(^|[\s;&?,{(/'\"])(\w*password|passwd|pwd)['\"]?\s*(=|:\s)", "a connection string"),
-    (
-        r"(?i)^['\"\s]*(host|hostaddr|dbname|user|port|service|server|database|data source|dsn)\s*=(?!\S*\.(db|sqlite3?)$)",
-        "a connection string",
-    ),
+    (f"(?i){_PASSWORD}|{_KEYWORD}{_UNLESS_A_FILE}", "a connection string"),
     (r"://|^[^/]*\b(postgres|postgresql|sqlite)(\+\w+)?:/|^file:", "a URL"),
     (r"^[^/:@]+:[^/]*@|^[^/:]+:/[^/:@]+:[^/]*@", "an address with a password"),
     (r"^(\$\w+|\$\{\w+\}|\$\(\w+\))$", "a variable that was not expanded"),

@@ -85,7 +85,6 @@ _LISTING_UPKEEP = (
 _NEW_TABLES = (_INDEX_PAGES, _METADATA, _LISTING)
 _NEW_IN_FORMAT_2 = (
     *(f"CREATE TABLE {table}" for table in _NEW_TABLES),
-    "CREATE TABLE terms (session INTEGER, term BLOB, seq INTEGER, PRIMARY KEY (session, term, seq)) WITHOUT ROWID",
     *_LISTING_UPKEEP,
     "CREATE INDEX sessions_by_family ON sessions (family) WHERE family IS NOT NULL",
     f"PRAGMA user_version = {FORMAT}",
@@ -129,6 +128,11 @@ def create(db: Connection) -> None:
             db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             for statement in (f"CREATE TABLE {_SESSIONS}", *_LOGS, *_NEW_IN_FORMAT_2):
                 db.execute(statement)
+
+
+def refresh(db: Connection) -> None:
+    """Make the connection see tables that another process has migrated. Until it reads one, it keeps the old ones."""
+    db.execute("SELECT count(*) FROM sqlite_master").fetchall()
 
 
 def check_sessions(db: Connection, name: object) -> None:

@@ -292,17 +292,6 @@ class SQLiteStore:
         run = state.writer.read if state.read_only else state.writer.write  # There, the index is kept in memory.
         return await run(tables.write_index, session_id, through, expected, pages)
 
-    async def indexed(self, session_id: str) -> int:
-        return await self._open.reader.read(tables.indexed, session_id)
-
-    async def index(
-        self, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]
-    ) -> None:
-        await self._open.writer.write(tables.index, session_id, after, through, terms)
-
-    async def find(self, session_id: str, terms: Sequence[str], limit: int) -> list[int]:
-        return await self._open.reader.read(tables.find, session_id, terms, limit)
-
     # Signals
 
     @property
@@ -352,6 +341,7 @@ def _open_prepared(path: Path) -> Database:
         if version < FORMAT:
             survey = database.read(lambda db: schema.survey(db, {}))
             database.write(lambda db: schema.migrate(db, survey))
+        database.read(schema.refresh)
         database.read(lambda db: db.executescript(tables.WRITER_SETUP))
     except BaseException:
         database.close()

@@ -167,7 +167,6 @@ def _delete_contents(db: Connection, key: int) -> None:
     )
     db.execute("DELETE FROM blob_uses WHERE place BETWEEN ? AND ?", span)
     db.execute("DELETE FROM index_pages WHERE session = ?", (key,))
-    db.execute("DELETE FROM terms WHERE session = ?", (key,))
 
 
 def rewrite(db: Connection, rewrites: Sequence[Rewrite]) -> None:
@@ -182,7 +181,6 @@ def rewrite(db: Connection, rewrites: Sequence[Rewrite]) -> None:
             rows = ((key << 32 | row.seq, row.label, row.digest, row.body) for row in one.rows)
             db.executemany("INSERT OR REPLACE INTO events VALUES (?, ?, ?, ?)", rows)
             db.execute("DELETE FROM index_pages WHERE session = ?", (key,))
-            db.execute("DELETE FROM terms WHERE session = ?", (key,))
             if one.metadata is not None:
                 db.execute("DELETE FROM metadata WHERE id = ?", (one.session_id,))
                 put_metadata(db, one.session_id, one.metadata)
@@ -212,24 +210,3 @@ def write_index(
             else:
                 db.executemany(statement, some)
         return True
-
-
-def indexed(db: Connection, session_id: str) -> int:
-    query = f"SELECT coalesce(max(seq), 0) FROM terms WHERE session = {_KEY} AND term = x''"
-    return int(db.execute(query, (session_id,)).fetchall()[0][0])
-
-
-def index(
-    db: Connection, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]
-) -> None:
-    with transaction(db):
-        if _passes_through(db, session_id, through) and indexed(db, session_id) == after:
-            rows = [(session_id, term.encode(errors="replace"), seq) for seq, some in terms for term in some]
-            rows.append((session_id, b"", through.count))
-            db.executemany(f"INSERT OR IGNORE INTO terms VALUES ({_KEY}, ?2, ?3)", rows)
-
-
-def find(db: Connection, session_id: str, terms: Sequence[str], limit: int) -> list[int]:
-    query = f"SELECT seq FROM terms WHERE session = {_KEY} AND term = ?2"
-    found = [{seq for (seq,) in db.execute(query, (session_id, term.encode(errors="replace")))} for term in terms]
-    return sorted(set.intersection(*found), reverse=True)[:limit] if found else []

@@ -10,7 +10,6 @@ import pytest
 
 from foldline.kernel.stores import EMPTY, NotScrubbed, Rewrite, SQLiteStore, StoreError
 from foldline.kernel.stores.contract import chained, extend, opened
-from foldline.kernel.stores.sqlite import file as sqlite_file
 from foldline.kernel.stores.sqlite import scrub
 from support.sqlite import files, sql
 
@@ -32,16 +31,19 @@ async def interleave(store, names, appends, seed=1):
         await extend(store, name, *bodies, label=name)
 
 
-async def test_sqlite_alone_would_leave_deleted_text(path):
+async def test_sqlites_own_secure_delete_would_leave_text(path, monkeypatch):
+    """So the tests below do have strays to remove."""
+    monkeypatch.setattr(scrub._Sweep, "_zero_unused", lambda *arguments: None)
+    left = []
     async with opened(SQLiteStore(path)) as store:
         await interleave(store, NAMES, 600)
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript("PRAGMA secure_delete = ON; DELETE FROM events WHERE place >> 32 & 1")
-        gone = [name for (name,) in db.execute("SELECT id FROM sessions WHERE key & 1")]
-    assert any(on_disk(path, name.encode() * 2) for name in gone)
+        for name in NAMES:
+            await store.delete(name)
+            left.append(on_disk(path, name.encode()))
+    assert any(left)
 
 
-@pytest.mark.parametrize("setting", ["", "PRAGMA auto_vacuum = INCREMENTAL"])
+@pytest.mark.parametrize("setting", ["", pytest.param("PRAGMA auto_vacuum = INCREMENTAL", marks=pytest.mark.slow)])
 async def test_deleting_leaves_nothing_in_tables_index_or_files(path, setting):
     async with opened(SQLiteStore(path)) as store:
         await interleave(store, NAMES, 600)
@@ -122,8 +124,7 @@ async def test_deleting_says_when_a_reader_keeps_the_bytes_on_disk(path, monkeyp
         assert not on_disk(path, b"secret")
 
 
-async def test_a_delete_that_fails_removes_no_session_and_does_not_say_that_it_did(path, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "BUSY_SECONDS", 0)
+async def test_a_delete_that_fails_removes_no_session_and_does_not_say_that_it_did(path):
     async with opened(SQLiteStore(path)) as store:
         heads = [await extend(store, name, b"text") for name in "ab"]
         sql(path, "CREATE TRIGGER fail AFTER DELETE ON sessions WHEN OLD.id = 'b' BEGIN SELECT RAISE(ABORT, 'no'); END")
