@@ -19,18 +19,20 @@ from .entries import SHORT, SIZE_CLASSES, SIZE_DIGITS, Trait
 from .query import Query
 
 # What a term is worth to an entry, by where it is: two entries before, one before, there, one after, two after.
-_NEARBY = {-2: 0.25, -1: 0.6, 0: 1.0, 1: 0.1, 2: 0.25}
+_NEARBY = {-2: 0.25, -1: 0.4, 0: 1.0, 1: 0.1, 2: 0.25}
+_AFTER_A_QUESTION = _NEARBY | {-1: 0.85}
 _NEAR = max(_NEARBY)
 _REACH = 7  # An entry's surroundings are this many entries on each side.
 _SURROUNDINGS_SHARE = 0.7  # The worth of the surroundings' score, beside the entry's own.
 _PASSAGE_SHARE = 0.3  # The part of the final score that comes from the entry's best passage.
-_USER_WEIGHT, _TOOL_WEIGHT = 1.15, 0.9  # Questions are most often about what the user said, and least about output.
+_USER_BONUS = 0.35  # The most that the user's entries gain. See `_user_weight`.
+_TOOL_WEIGHT = 0.9  # Tools print much that nobody asks about.
 _K1, _B = 1.2, 0.2  # BM25's constants. The usual b of 0.75 would bury long messages, as repeats earn them nothing here.
 _SHORTLIST = 80  # Entries of each band of sizes that are scored in full, beyond those asked for.
 
 _LENGTH_FACTORS = [(_K1 + 1) / (1 + _K1 * (1 - _B + _B * words / SHORT)) for words in SIZE_CLASSES]
-# For the five bits of a term around an entry: the distance and the worth of each that is set.
-_WORTHS = [[(away, worth) for away, worth in _NEARBY.items() if bits >> (away + _NEAR) & 1] for bits in range(32)]
+# For the five bits of a term around an entry: how far away each set bit is.
+_DISTANCES = [[away for away in _NEARBY if bits >> (away + _NEAR) & 1] for bits in range(32)]
 
 
 class Candidate(Struct, frozen=True, gc=False):
@@ -88,7 +90,7 @@ class Ranking:
     def best(self, count: int) -> list[Candidate]:
         """At least `count` of the entries that score highest, if there are so many, from the best down."""
         terms = [self._term(key) for key in self._query.terms if self._having[key]]
-        scorer = _Scorer(terms, self._having)
+        scorer = _Scorer(terms, self._having, self._visible)
         candidates = map(scorer.score, self._shortlist(terms, count + _SHORTLIST))
         return sorted(candidates, key=lambda candidate: (candidate.final_score(), candidate.entry), reverse=True)
 
@@ -119,9 +121,29 @@ class Ranking:
         return [entry for band in (eligible ^ long ^ middling, middling, long) for entry in totals.highest(band, count)]
 
 
+def _user_weight(having: Mapping[int, int], visible: int) -> float:
+    """Questions are most often about what the user said, however little of the text that is.
+
+    So the smaller the user's share of the words, the more each counts. From half of them on, there is no bonus.
+    """
+
+    def words(entries: int) -> float:
+        count = entries.bit_count()
+        sizes = sum((entries & having[trait]).bit_count() << digit for digit, trait in enumerate(SIZE_DIGITS))
+        return count * SIZE_CLASSES[round(sizes / count)] if count else 0.0
+
+    users = words(having[Trait.FROM_USER])
+    share = users / (users + words(visible ^ having[Trait.FROM_USER])) if users else 0.0
+    return 1 + _USER_BONUS * max(1 - 2 * share, 0)
+
+
 class _Scorer:
-    def __init__(self, terms: list[_Term], having: Mapping[int, int]) -> None:
+    """Gives entries their full score, one at a time."""
+
+    def __init__(self, terms: list[_Term], having: Mapping[int, int], visible: int) -> None:
         self._terms = terms
+        self._user_weight = _user_weight(having, visible)
+        self._answers = Neighbourhoods(having[Trait.ASKS] << 1, 0)
         self._size_digits = [Neighbourhoods(having[trait], _NEAR) for trait in SIZE_DIGITS]
         self._users = Neighbourhoods(having[Trait.FROM_USER], 0)
         self._tools = Neighbourhoods(having[Trait.FROM_TOOL], 0)
@@ -134,14 +156,17 @@ class _Scorer:
             size = (ones >> bit & 1) + 2 * (twos >> bit & 1) + 4 * (fours >> bit & 1) + 8 * (eights >> bit & 1)
             return _LENGTH_FACTORS[size]
 
+        worths = _AFTER_A_QUESTION if self._answers.around(entry) else _NEARBY
         score, rarities = 0.0, {}
         for term in self._terms:
             if not (surroundings := term.near.around(entry)):
                 continue
             score += _SURROUNDINGS_SHARE * term.rarity_in_surroundings
-            if worths := _WORTHS[surroundings >> (_REACH - _NEAR) & 0b11111]:
-                score += term.rarity * max([worth * length_factor(away) for away, worth in worths])
+            if distances := _DISTANCES[surroundings >> (_REACH - _NEAR) & 0b11111]:
+                score += term.rarity * max([worths[away] * length_factor(away) for away in distances])
             if surroundings >> _REACH & 1:
                 rarities[term.letters] = term.rarity
-        role_weight = _USER_WEIGHT if self._users.around(entry) else _TOOL_WEIGHT if self._tools.around(entry) else 1.0
+        role_weight = (
+            self._user_weight if self._users.around(entry) else _TOOL_WEIGHT if self._tools.around(entry) else 1.0
+        )
         return Candidate(entry, score, role_weight, rarities)
