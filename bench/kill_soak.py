@@ -18,6 +18,9 @@ def kill_soak(rig, arguments):
         worker = rig.start(chance.getrandbits(32), "keep_busy", sessions, 10_000)
         _wait(worker, range(len(PHASES)))
         time.sleep(chance.uniform(0, 0.08))
+        if kill % 3 == 0:
+            rig.visit()
+            time.sleep(chance.uniform(0, 0.04))
         _wait(worker, [kill % len(PHASES)])  # Left to chance, few kills would meet a fold.
         time.sleep(chance.choice([0, chance.uniform(0, 0.003)]))
         if not worker.is_alive():
@@ -38,5 +41,5 @@ def _wait(worker, phases):
 if __name__ == "__main__":
     parser = soak.options(__doc__)
     parser.add_argument("--kills", type=int, default=500)
-    checks = "event", "turn", "corrupt", "invalid", "twice", "unlogged", "error"
+    checks = "event", "turn", "fork", "corrupt", "invalid", "twice", "unlogged", "error"
     soak.run(kill_soak, parser.parse_args(), checks)

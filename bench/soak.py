@@ -27,6 +27,10 @@ CHECKS = {
     "invalid": "invalid requests",
     "twice": "unsafe calls run twice",
     "unlogged": "calls run but not logged",
+    "fork": "acknowledged forks missing or changed",
+    "steer": "steering lost or doubled",
+    "rewind": "rewinds lost",
+    "redact": "redacted text still there",
     "error": "unexpected errors",
 }
 
@@ -39,7 +43,9 @@ class Rig:
         self._stack, self._sabotage = stack, sabotage
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.cluster = stack.enter_context(Cluster()) if store == "postgres" else None
-        self.spec = self.cluster.url if self.cluster else str(folder / "sessions.db")
+        self.folder = folder / "store"  # Tools read and copy all that is in it.
+        self.folder.mkdir()
+        self.spec = self.cluster.url if self.cluster else str(self.folder / "sessions.db")
         self._path = folder / "notes"
         self._file = stack.enter_context(self._path.open("a+b"))
         self._notes, self._unfinished = defaultdict(list), b""
@@ -60,6 +66,12 @@ class Rig:
         if process.exitcode != 0:
             self._notes["error"].append([f"a worker hung or crashed (exit code {process.exitcode})"])
 
+    def visit(self):
+        """Open and close a SQLite store as another program would. If it seems unused, SQLite deletes its log."""
+        if not self.cluster:
+            with closing(sqlite3.connect(self.spec)) as db:
+                db.execute("SELECT count(*) FROM sqlite_master").fetchall()
+
     def notes(self):
         """All that the workers have written down so far, by kind."""
         *lines, self._unfinished = (self._unfinished + self._file.read()).split(b"\n")
@@ -74,6 +86,9 @@ class Rig:
             self._damage()
         found, notes = defaultdict(list), self.notes()
         logs = anyio.run(self._read, found)
+        forks = {name: logs.pop(name) for name in list(logs) if name.startswith("fork-")}
+        found["fork"] = [new for old, new, count in notes["forked"] if forks.get(new) != logs.get(old, [])[:count]]
+        self._audit_meddling(logs, notes, found)
         logged = [event for log in logs.values() for event in log]
         prints = {(name, event.seq, soak_worker.fingerprint(event)) for name, log in logs.items() for event in log}
         found["event"] = [note for note in notes["event"] if tuple(note) not in prints]
@@ -95,11 +110,26 @@ class Rig:
                 "turns interrupted": sum(isinstance(e, TurnEnded) and e.status == "interrupted" for e in logged),
                 "folds": sum(isinstance(event, CheckpointRecorded) for event in logged),
                 "calls run": len(runs),
+                "  that read or copied the store": sum(name in ("grep", "copy") for name, _ in runs),
+                "  that forked the process": sum(name == "fork" for name, _ in runs),
                 "calls closed as unknown": sum(isinstance(e, ToolResult) and "unknown" in e.text for e in logged),
                 "safe calls run again": len(again) - len(found["twice"]),
             }
         )
         return found
+
+    def _audit_meddling(self, logs, notes, found):
+        events = [(name, event) for name, log in logs.items() for event in log]
+        said = Counter((name, event.text) for name, event in events if isinstance(event, UserMessage))
+        found["steer"] = [note for note in notes["steered"] if said[tuple(note)] != 1]
+        rewinds = Counter(name for name, event in events if event.type == "rewound")
+        found["rewind"] = list(Counter(name for (name,) in notes["rewound"]) - rewinds)
+        if notes["redacted"]:
+            kept = repr(events).encode() + b"".join(path.read_bytes() for path in self.folder.iterdir())
+            found["redact"] = [note for note in notes["redacted"] if note[1].encode() in kept]
+        for kind in "forked", "stopped", "steered", "rewound", "redacted":
+            if notes[kind]:
+                self.facts[f"times a session was {kind}"] = len(notes[kind])
 
     async def _read(self, found):
         logs = {}

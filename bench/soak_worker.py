@@ -1,17 +1,20 @@
 """The process that the soaks kill. It writes down what it was told and what it did, outside the store."""
 
+import gc
 import hashlib
 import json
 import logging
 import os
 import random
+import shutil
+import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import anyio
 
 from foldline.kernel import Agent, FoldlineError, InvalidCall, NotFound, RuntimeKernel, SessionBusy, tool
-from foldline.kernel.stores import HeadMoved, open_store
+from foldline.kernel.stores import HeadMoved, SQLiteStore, StoreError, open_store
 from foldline.kernel.stores.contract import chained
 from foldline.runtime import (
     AssistantMessage,
@@ -29,6 +32,9 @@ from foldline.runtime.compaction.prompt import HEADINGS
 
 PHASES = ("streaming", "in a tool", "folding", "committing")
 WINDOW = 3000
+READ_BYTES = 1 << 20  # A tool reads this much of each file, so that a long soak does not slow down as its store grows.
+COPY_BYTES = 16 << 20  # For the same reason, it copies only the files that are smaller than this.
+LINGER_SECONDS = 0.3  # A forked child that lives this long outlives its parent, and meets the next worker.
 
 count_tokens("Workers are forked from a server that has imported this, so that none waits for the tokenizer.")
 
@@ -64,6 +70,7 @@ class Worker:
     def __init__(self, spec, notes, seed, busy, sabotage):
         self.notes = os.open(notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self.random, self.busy, self.sabotage = random.Random(seed), busy, sabotage
+        self.folder = notes.with_name("store")
         self.store = open_store(spec)
         self.write, self.store.append = self.store.append, self.append
 
@@ -127,10 +134,12 @@ class Worker:
         return AssistantMessage((Text("".join(words)), *calls))
 
     def kernel(self, *offered):
-        def make(name, **options):
+        def make(name, act=None, **options):
             async def run(ticket: str) -> str:
                 self.note("ran", name, ticket)
                 with self.phase("in a tool"):
+                    if act:
+                        await anyio.to_thread.run_sync(act)  # In a thread, so that it meets commits in progress.
                     await anyio.sleep(self.random.uniform(0, 0.01))
                 return "line " * self.random.choice([5, 50, 2000])
 
@@ -141,12 +150,44 @@ class Worker:
             make("look", safe_to_repeat=True),
             make("charge", safe_to_repeat=self.sabotage),
             make("refund", needs_approval=True, safe_to_repeat=self.sabotage),
+            make("grep", self.read_folder),
+            make("copy", self.copy_folder),
+            make("fork", self.fork_process),
         ]
         return RuntimeKernel(Agent(self, "Work.", tools), store=self.store)
 
+    def read_folder(self):
+        for path in self.folder.iterdir():
+            with path.open("rb") as file:
+                file.read(READ_BYTES)
+
+    def copy_folder(self):
+        for path in self.folder.iterdir():
+            if path.stat().st_size < COPY_BYTES:
+                shutil.copy(path, self.folder.with_name("copy"))
+
+    def fork_process(self):
+        """The child lingers, collects what it inherited and exits, or tries a store of its own."""
+        behaviour = self.random.choice(["linger", "exit", "open"])
+        if os.fork():
+            return
+        try:
+            if behaviour == "linger":
+                time.sleep(LINGER_SECONDS)
+            elif behaviour == "exit":
+                self.store = self.write = None
+                gc.collect()
+            elif isinstance(self.store, SQLiteStore):
+                with suppress(StoreError):
+                    anyio.run(SQLiteStore(self.store.path).open)
+                    self.note("error", "a forked child opened its parent's store")
+        finally:
+            os._exit(0)
+
     async def keep_busy(self, sessions, turns):
-        """Give each session `turns` turns. They are resumed, steered, approved, folded and abandoned at random."""
-        async with self.kernel("look", "charge", "charge", "refund") as kernel, anyio.create_task_group() as group:
+        """Give each session `turns` turns. They are resumed, steered, approved, folded, forked and abandoned."""
+        offered = "look", "look", "charge", "charge", "charge", "refund", "refund", "grep", "copy", "fork"
+        async with self.kernel(*offered) as kernel, anyio.create_task_group() as group:
             for session in sessions:
                 group.start_soon(self._use, kernel, session, turns)
 
@@ -157,6 +198,9 @@ class Worker:
                 resume = await self._stream(kernel, session, None if resume else f"request {os.urandom(4).hex()}")
                 if self.random.random() < 0.1:
                     await kernel.compact_session(session)
+                if self.random.random() < 0.05:
+                    fork = f"fork-{os.urandom(4).hex()}"
+                    self.note("forked", session, fork, await kernel.fork_session(session, fork))
             except FoldlineError as error:
                 if not (resume and isinstance(error, NotFound | InvalidCall) and "no unfinished turn" in str(error)):
                     self.note("error", repr(error))
@@ -201,6 +245,39 @@ class Worker:
                 self.note("answered", session, text, turn.text)
             if self.misbehaves(0.1):
                 waiting.append((session, text, None))
+
+    async def meddle(self, sessions, actions):
+        """Stop, steer, rewind and redact the other workers' sessions, until the rig says that they have finished."""
+        async with self.kernel() as kernel:
+            while not self.folder.with_name("finished").exists():
+                session, action = self.random.choice(sessions), self.random.choice(actions)
+                try:
+                    await getattr(self, f"_{action}")(kernel, session)
+                except (SessionBusy, NotFound, InvalidCall) as error:  # Such as a turn that is rewound already.
+                    self.note("refused", type(error).__name__)
+                except FoldlineError as error:
+                    self.note("error", repr(error))
+                await anyio.sleep(self.random.uniform(0, 0.05))
+
+    async def _stop(self, kernel, session):
+        if await kernel.stop(session):
+            self.note("stopped", session)
+
+    async def _steer(self, kernel, session):
+        text = f"steering {os.urandom(6).hex()}"
+        await kernel.steer(session, text)
+        self.note("steered", session, text)
+
+    async def _rewind(self, kernel, session):
+        if turns := [event.turn_id for event in await kernel.read_events(session) if isinstance(event, TurnStarted)]:
+            await kernel.rewind(session, self.random.choice(turns[-3:]))
+            self.note("rewound", session)
+
+    async def _redact(self, kernel, session):
+        secret = f"secret{os.urandom(6).hex()}"
+        await kernel.steer(session, f"The key is {secret}.")
+        await kernel.redact(session, secret)
+        self.note("redacted", session, secret)
 
 
 def main(setup, method, *arguments):

@@ -9,6 +9,7 @@ from . import soak
 
 WORKERS = 4
 LANES = 4  # Turns that each worker has in flight.
+MEDDLING = "stop", "steer", "rewind", "redact"
 
 
 def worker_soak(rig, arguments):
@@ -19,6 +20,8 @@ def worker_soak(rig, arguments):
         for n in range(arguments.turns)
     ]
     workers = [rig.start(arguments.seed + n, "send", turns[n::WORKERS], LANES) for n in range(WORKERS)]
+    sessions = sorted({session for session, _, _ in turns})
+    meddler = rig.start(arguments.seed, "meddle", sessions, arguments.meddle) if arguments.meddle else None
 
     def reach(share):
         while len(rig.notes()["sent"]) < share * len(turns) and any(worker.is_alive() for worker in workers):
@@ -52,6 +55,9 @@ def worker_soak(rig, arguments):
 
     for worker in workers:
         rig.finish(worker)
+    if meddler:
+        rig.folder.with_name("finished").touch()
+        rig.finish(meddler)
     rig.facts["turns sent"] = len({text for (text,) in rig.notes()["sent"]})
     rig.facts.update(f"calls that raised {kind}" for (kind,) in rig.notes()["refused"])
 
@@ -61,5 +67,6 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=2000)
     parser.add_argument("--sessions", type=int, default=50)
     parser.add_argument("--pause", type=float, default=8, help="seconds")
-    checks = "turn", "doubled", "interleaved", "corrupt", "invalid", "unlogged", "error"
+    parser.add_argument("--meddle", nargs="*", choices=MEDDLING, default=[], help="what a fifth process keeps doing")
+    checks = "turn", "doubled", "interleaved", "steer", "rewind", "redact", "corrupt", "invalid", "unlogged", "error"
     soak.run(worker_soak, parser.parse_args(), checks)

@@ -48,12 +48,15 @@ def put_metadata(db: Connection, session_id: str, changes: Mapping[str, str | No
     db.executemany("INSERT INTO metadata VALUES (?, ?, ?, ?)", rows)
 
 
-def set_metadata(db: Connection, session_id: str, changes: Mapping[str, str | None]) -> bool:
+def set_metadata(db: Connection, updates: list[tuple[str, Mapping[str, str | None]]]) -> list[bool]:
+    """Apply each session's changes in one commit, and say of each session whether it exists."""
+    found = []
     with transaction(db):
-        exists = bool(db.execute("SELECT 1 FROM sessions WHERE id = ?", (session_id,)).fetchall())
-        if exists:
-            put_metadata(db, session_id, changes)
-    return exists
+        for session_id, changes in updates:
+            found.append(bool(db.execute("SELECT 1 FROM sessions WHERE id = ?", (session_id,)).fetchall()))
+            if found[-1]:
+                put_metadata(db, session_id, changes)
+    return found
 
 
 def _infos(db: Connection, condition: str, *values: object) -> list[SessionInfo]:

@@ -72,6 +72,9 @@ class _Lane:
     def append(self, appends: list[Append]) -> list[None]:
         return self.database().write(lambda db: tables.append(db, appends))
 
+    def set_metadata(self, updates: list[tuple[str, Mapping[str, str | None]]]) -> list[bool]:
+        return self.database().write(lambda db: listing.set_metadata(db, updates))
+
     def erase(self, erasures: list[_Erasure]) -> list[StoreError | None]:
         """Commit each, and scrub once for all. Errors are returned, since raising would have the work done again."""
         database = self.database()
@@ -278,7 +281,8 @@ class SQLiteStore:
         return await self._open.reader.read(listing.sessions, after, limit, wanted, order)
 
     async def set_metadata(self, session_id: str, changes: Mapping[str, str | None]) -> bool:
-        return await self._open.writer.write(listing.set_metadata, session_id, changes)
+        writer = self._open.writer
+        return await writer.worker.submit(writer.set_metadata, (session_id, changes)).result()
 
     # The search index
 
