@@ -19,8 +19,10 @@ from .excerpts import gist, shorten
 T = TypeVar("T")
 
 # If this much of the room holds all the short requests, they have it. If not, the oldest are lost in any case, and
-# are worth less than the state of the work. They are then sure of the smaller part, and share in the rest.
+# are worth less than the state of the work. Requests are then sure of all but the characters that this needs, or on a
+# small page of the smaller part, and share in the rest.
 _ALL_REQUESTS, _LATEST_REQUESTS = 0.8, 0.45
+_STATE_OF_WORK = 5000
 _SHARES = {
     "asks": 25,
     "long_asks": 22,
@@ -31,7 +33,7 @@ _SHARES = {
     "tallies": 2,
     "replies": 17,
     "remarks": 5,
-    "names": 66,
+    "names": 95,
 }
 _MOST_NAMES = 8000  # Names beyond these are seldom wanted, so a larger page tells more of what happened instead.
 _WEIGHTY = 40  # A name of less weight was only seen in passing. It gets room that nothing else wants.
@@ -49,11 +51,11 @@ def fit(ledger: Ledger, room: int) -> Ledger:
     """
     changed = [source for source in ledger.sources if source.kind == "changed"]
     wanted = {
-        "long_asks": sum(map(_entry_size, ledger.long_asks)),
+        "long_asks": sum(map(entry_size, ledger.long_asks)),
         "failures": sum(map(_failure_size, ledger.failures)),
         "changed": sum(map(_file_size, changed)),
-        "actions": sum(map(_entry_size, ledger.actions)),
-        "calls": sum(map(_entry_size, ledger.calls)),
+        "actions": sum(map(entry_size, ledger.actions)),
+        "calls": sum(map(entry_size, ledger.calls)),
         "tallies": sum(map(_tally_size, ledger.tallies)),
         "replies": sum(map(_reply_size, ledger.replies)),
         "remarks": sum(map(_reply_size, ledger.remarks)),
@@ -61,8 +63,10 @@ def fit(ledger: Ledger, room: int) -> Ledger:
     }
     reserved = min(wanted["long_asks"], _LEAST_FOR_LONG_ASKS, room // 2)
     wanted["long_asks"] -= reserved
-    all_asks = sum(map(_entry_size, ledger.asks))
-    assured = all_asks if all_asks + reserved <= room * _ALL_REQUESTS else min(all_asks, int(room * _LATEST_REQUESTS))
+    all_asks = sum(map(entry_size, ledger.asks))
+    assured = all_asks
+    if all_asks + reserved > room * _ALL_REQUESTS:
+        assured = min(all_asks, max(int(room * _LATEST_REQUESTS), room - reserved - _STATE_OF_WORK))
     wanted["asks"] = all_asks - assured
     rooms = _divide(room - reserved - assured, wanted)
 
@@ -70,7 +74,7 @@ def fit(ledger: Ledger, room: int) -> Ledger:
     latest_lines = {
         "failures": sum(map(_failure_size, ledger.failures[-1:])),
         "changed": sum(map(_file_size, changed[-1:])),
-        "actions": sum(map(_entry_size, ledger.actions[-1:])),
+        "actions": sum(map(entry_size, ledger.actions[-1:])),
         "replies": min(sum(map(_reply_size, ledger.replies[-1:])), _NARROWEST),
     }
     for part, size in latest_lines.items():
@@ -82,8 +86,8 @@ def fit(ledger: Ledger, room: int) -> Ledger:
         asks=fit_requests(ledger.asks, assured + rooms["asks"]),
         long_asks=_fit_excerpts(ledger.long_asks, rooms["long_asks"] + reserved, _NUMBER, shorten, keep_first=True),
         failures=_newest(ledger.failures, rooms["failures"], _failure_size),
-        actions=_newest(ledger.actions, rooms["actions"], _entry_size),
-        calls=_newest(ledger.calls, rooms["calls"], _entry_size),
+        actions=_newest(ledger.actions, rooms["actions"], entry_size),
+        calls=_newest(ledger.calls, rooms["calls"], entry_size),
         tallies=tuple(take(ledger.tallies, rooms["tallies"], _tally_size)),
         replies=_fit_excerpts(ledger.replies, rooms["replies"], _NUMBER + _SPEAKER, gist),
         remarks=_fit_excerpts(ledger.remarks, rooms["remarks"], _NUMBER + _SPEAKER, gist),
@@ -110,12 +114,13 @@ def _file_size(source: Source) -> int:
     return len(source.label) + _NUMBER
 
 
-def _entry_size(entry: Entry) -> int:
+def entry_size(entry: Entry) -> int:
+    """The characters that an entry takes on the page."""
     return len(entry.text) + _NUMBER
 
 
 def _reply_size(entry: Entry) -> int:
-    return _entry_size(entry) + _SPEAKER
+    return entry_size(entry) + _SPEAKER
 
 
 def _failure_size(failure: Failure) -> int:
@@ -147,7 +152,7 @@ def _by_priority(entries: Sequence[Entry], keep_first: bool) -> list[Entry]:
 def fit_requests(asks: Sequence[Entry], room: int) -> tuple[Entry, ...]:
     """Whole requests. Only on a page too small for the latest and the first are those two shortened."""
     ranked = _by_priority(asks, keep_first=True)
-    kept = take(ranked, room, _entry_size)
+    kept = take(ranked, room, entry_size)
     if len(kept) < len(ranked[:2]):
         return _fit_excerpts(ranked[1::-1], room, _NUMBER, shorten, keep_first=True)
     return tuple(sorted(kept, key=lambda entry: entry.seq))

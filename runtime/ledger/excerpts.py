@@ -12,7 +12,7 @@ _MASKING_MARGIN = 400  # Characters read beyond a cut, so that a credential that
 
 _CODE_BLOCK = re.compile(r"^[ \t]*+```.*?(?:^[ \t]*+```|\Z)", re.MULTILINE | re.DOTALL)
 _MARKUP = re.compile(r"\*\*|^[ \t]*+(?:[-*•>] |[-|:= ]{3,}+$)", re.MULTILINE)
-_HEADING = re.compile(r"^#++ ++([^:\n]*+):?$", re.MULTILINE)
+_HEADING = re.compile(r"^#++ ++(.*?):?$", re.MULTILINE)
 _SENTENCE_END = re.compile(r"\n| … |(?<=[.!?;])(?<!\d\.)(?<!\.[a-z]\.)(?<!\b[A-Z]\.) |(?<=[。！？；])")
 _SPECIFIC = re.compile(r"`|\d|_|[a-z][A-Z]|\w[./]\w")
 # These two only adjust a score, so that text in another language is still ranked by its place and its specifics.
@@ -24,6 +24,7 @@ _ANNOUNCES = re.compile(
     r"(?:(?:now|first|next|so|ok|okay|great|good),? )?(?:let me|let's|i'll|i will|i need to|if you (?:have|need)"
     r"|is there anything|feel free|please let me|thank you|you're (?:welcome|absolutely|right))"
 )
+_LEADS_IN = (":", "：")
 _SHORTEST_STATEMENT = 20  # Bytes. Less than this is a word of praise or assent.
 
 
@@ -62,6 +63,12 @@ def _whole_words(start: str) -> str:
     return start[:last_break] if last_break > len(start) * 2 // 3 else start
 
 
+def prose_of(reply: str, width: int) -> str:
+    """About `width` characters of a reply without its blocks of code, unless it is all code. Credentials are masked."""
+    prose = _CODE_BLOCK.sub("", reply).strip() if "```" in reply else reply
+    return ends_of(prose or reply, width)
+
+
 def gist(text: str, width: int) -> str:
     """The most telling sentences of a reply, in their order, as one line of at most `width` characters."""
     if len(text) <= width and "\n" not in text:
@@ -76,6 +83,8 @@ def gist(text: str, width: int) -> str:
         if (cost := len(sentences[at]) + len(GAP)) <= width:
             chosen.append(at)
             width -= cost
+    # A heading or a lead-in says nothing without what follows it.
+    chosen = [at for at in chosen if at + 1 in chosen or not sentences[at].endswith(_LEADS_IN)] or chosen
     line, previous = "", 0
     for at in sorted(chosen):
         joint = GAP if at > previous + 1 else " " if line.endswith(tuple(".!?:;。！？：；")) else "; "
@@ -86,13 +95,13 @@ def gist(text: str, width: int) -> str:
 def statements_in(text: str) -> str:
     """A remark without the sentences that only say what comes next, which the calls themselves show."""
     sentences = _sentences(text)
-    if sentences and sentences[-1].endswith((":", "：")) and not _EXPLAINS.search(sentences[-1]):
+    if sentences and sentences[-1].endswith(_LEADS_IN) and not _EXPLAINS.search(sentences[-1]):
         sentences.pop()
     return "\n".join(sentence for sentence in sentences if not _is_filler(sentence))
 
 
 def _sentences(text: str) -> list[str]:
-    prose = _MARKUP.sub("", _CODE_BLOCK.sub("", text)) if "\n" in text or "**" in text else text
+    prose = _MARKUP.sub("", text) if "\n" in text or "**" in text else text
     pieces = (piece.strip() for piece in _SENTENCE_END.split(_HEADING.sub(r"\1:", prose) if "#" in prose else prose))
     return [piece for piece in pieces if piece.strip("…")]
 
@@ -110,4 +119,4 @@ def _score(sentence: str, place: int, count: int) -> float:
     score = 1 / (1 + place / 4) + 0.4 * bool(_SPECIFIC.search(sentence)) + 0.4 * bool(_EXPLAINS.search(sentence))
     if place == count - 1 and sentence.endswith(("?", "？")):
         score += 0.45
-    return score / 2 if sentence.endswith((":", "：")) else score
+    return score / 2 if sentence.endswith(_LEADS_IN) else score

@@ -5,6 +5,7 @@ Each part is gathered from the newest event back, and only until it has more tha
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -15,9 +16,9 @@ from foldline.runtime.log.events import AssistantMessage, Event, Message, UserMe
 from foldline.runtime.log.ledger import Entry, Failure, Ledger, Tally
 from foldline.runtime.secrets import mask_secrets
 
-from .budget import fit, fit_requests, take
+from .budget import entry_size, fit, fit_requests, take
 from .errors import error_line
-from .excerpts import ends_of, gist, start_of, statements_in
+from .excerpts import ends_of, gist, prose_of, start_of, statements_in
 from .render import page_size
 from .sources import extend_sources
 from .steps import Step, steps_in
@@ -38,6 +39,7 @@ _TYPICAL_EXCERPT = 350
 _REPLY_READ = 3000  # Characters of a reply that its gist is drawn from.
 _SHORTEST_REMARK = 50  # Bytes.
 _LATEST_CALLS = 3
+_POSITION = re.compile(r"\(\d++,\d++\)|:\d++:\d*+|line \d++")  # The same error moves as its file is edited.
 # A request that is made again is kept once, at its latest place. But each "yes" answers another question.
 _LONGEST_ANSWER, _REPEATED_ANSWERS = 24, 6
 
@@ -60,8 +62,10 @@ def extend_ledger(ledger: Ledger | None, events: Sequence[Event], tokens: int) -
     short = [request for request in requests if len(request.text) <= LONGEST_SHORT_ASK]
     long = [request for request in requests if len(request.text) > LONGEST_SHORT_ASK]
     actions = (_outcome(step) for step in reversed(steps) if step.effect == "acts" and not step.failed)
-    asks = fit_requests(_requests(ledger.asks, short, page), int(page * _STORED_ASKS))
-    crowding = sum(len(ask.text) for ask in asks) // 2  # The more requests there are, the less else will be shown.
+    # One fold with little room, as beside a huge request, must not cost the later ones the user's words.
+    asks_room = max(int(page * _STORED_ASKS), sum(map(entry_size, ledger.asks)))
+    asks = fit_requests(_requests(ledger.asks, short, asks_room), asks_room)
+    crowding = min(sum(map(entry_size, asks)), page) // 2  # The more requests there are, the less else will be shown.
     extended = replace(
         ledger,
         asked=ledger.asked + len(requests),
@@ -117,13 +121,13 @@ def _request(request: UserMessage) -> Entry:
 def _conclusions(replies: Iterable[AssistantMessage]) -> Iterator[Entry]:
     for reply in replies:
         if not reply.calls and (text := reply.text.strip()):
-            yield Entry(reply.seq, gist(ends_of(text, _REPLY_READ), _REPLY_WIDTH))
+            yield Entry(reply.seq, gist(prose_of(text, _REPLY_READ), _REPLY_WIDTH))
 
 
 def _remarks(replies: Iterable[AssistantMessage]) -> Iterator[Entry]:
     for reply in replies:
         if reply.calls and len(reply.text.encode(errors="replace")) >= _SHORTEST_REMARK:
-            statements = statements_in(ends_of(reply.text, _REPLY_READ))
+            statements = statements_in(prose_of(reply.text, _REPLY_READ))
             if len(statements.encode(errors="replace")) >= _SHORTEST_REMARK:
                 yield Entry(reply.seq, gist(statements, _REMARK_WIDTH))
 
@@ -147,15 +151,13 @@ def _failures(earlier: Sequence[Failure], steps: Sequence[Step], room: int) -> t
     next_success: dict[str, int] = {}
 
     def add(failure: Failure) -> None:
-        later = found.get(key := (failure.call, failure.error))
+        later = found.get(key := (failure.call, _POSITION.sub("", failure.error)))
         found[key] = replace(later, count=later.count + failure.count) if later else failure
 
     for step in reversed(steps):
         if step.failed:
-            error = error_line(step.output)
-            room -= 0 if (step.label, error) in found else len(step.label) + len(error)
-            add(Failure(step.seq, step.label, error, 1, next_success.get(step.label, 0)))
-            if room < 0:
+            add(Failure(step.seq, step.label, error_line(step.output), 1, next_success.get(step.label, 0)))
+            if sum(len(call) + len(error) for call, error in found) > room:
                 break
         elif step.result and step.tool in failing_tools:
             next_success[step.label] = step.seq

@@ -32,7 +32,7 @@ _QUOTED = re.compile(rf'[「『“《]([^\n「」『』“”《》]{{2,24}})[�
 _PROPER = re.compile(r'(?:": "|[a-z,] )([A-Z][a-z]{2,24}+(?: [A-Z][a-z]{2,24}+)?)\b(?![(.]\w)')
 
 # How surely each kind of word is a name that could not be put together again from others.
-_PATH, _IDENTIFIER, _FILE_NAME, _QUOTATION, _HYPHENATED, _PROPER_NAME = 1.5, 1.0, 0.8, 0.4, 0.2, 0.1
+_PATH, _IDENTIFIER, _FILE_NAME, _QUOTATION, _HYPHENATED, _PROPER_NAME = 1.2, 1.0, 0.8, 0.4, 0.12, 0.1
 
 _Weighted = tuple[tuple[str, float], ...]
 

@@ -68,7 +68,7 @@ def render_ledger(ledger: Ledger, tokens: int, characters: int = PAGE_BESIDE_SUM
 
 
 def _page(ledger: Ledger, room: int) -> str:
-    kept = fit(ledger, room - min(_TITLES_SIZE, room // 4))
+    kept = fit(ledger, room - min(_TITLES_SIZE, room // 8))
     legend = f" ({ledger.asked} in all; #N is an event's seq)" if room > _SMALL_PAGE else ""
     told = {action.seq for action in kept.actions} | {failure.seq for failure in kept.failures}
     before = _section(_ASKED + legend, _conversation(kept)) + _section(_FAILED, map(_failure, kept.failures))

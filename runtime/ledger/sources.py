@@ -31,7 +31,7 @@ _REPEATS = 0.85  # Within one text, n mentions count as n to this power.
 
 # A page holds a few hundred names, and the newest text supplies nearly all of them. So each kind of text is read
 # from the newest back, up to this many characters for each one that is stored, and a fold's cost has a bound.
-_READ_PER_CHARACTER = 4
+_READ_PER_CHARACTER = 6
 _LEAST_READ = 30_000
 _LEAST_OF_A_TEXT = 2000
 _PER_TEXT = 200  # Even an empty text takes as long as this many characters.

@@ -55,6 +55,7 @@ _LOOKS = _READS | frozenset(
 _PATCHED = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)", re.MULTILINE)
 
 _PREAMBLE = re.compile(r"\A(?:(?:ba|z)?sh -l?c )?(?:cd \S++\s*+(?:&&|;)?\s*+)?(?:#.*+\s*+)*+(?:git add [^&\n]++&& )?")
+_PAGING = re.compile(r"(?: 2>&1)?(?: \| (?:head|tail)(?: -n)?(?: -?\d++)?)?$")
 _DEEP_FOLDERS = re.compile(r"(?<![\w./:~])(?:/[\w.@-]++){3,24}(?=/[\w.@-]++/[\w.@*-])")
 _SHOWS_TEXT = re.compile(r"(?:cat|grep|rg|sed|head|tail|less|find|ls|git (?:diff|log|show|grep))\b")
 _CHANGING_COMMAND = re.compile(
@@ -142,7 +143,7 @@ class Step:
         if self.effect in ("edits", "reads"):
             listed = ", ".join(self.paths[:_LISTED_ARGUMENTS])
         elif self.command:
-            listed = _DEEP_FOLDERS.sub("…", mask_secrets(self.command))
+            listed = _DEEP_FOLDERS.sub("…", mask_secrets(_PAGING.sub("", self.command)))
         else:
             # Short values say what a call was about, so they go before any that holds a whole document.
             first = sorted(self.arguments[:_LISTED_ARGUMENTS], key=lambda argument: len(argument[1]) > _VALUE_WIDTH)

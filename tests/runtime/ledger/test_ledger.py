@@ -176,6 +176,12 @@ def test_short_requests_are_kept_word_for_word_whatever_else_wants_the_room(per_
     assert [request for request in requests if request not in text] == []
 
 
+def test_one_cramped_fold_does_not_lose_the_earlier_requests():
+    ledger = extend_ledger(None, numbered([asks(f"Rule {n}: keep it simple.") for n in range(50)]), 4000)
+    ledger = extend_ledger(ledger, numbered(uses("read", path="a.py"), 51), 20)
+    assert render_ledger(ledger, 4000).count("keep it simple") == 50
+
+
 def test_a_long_request_keeps_its_start_and_its_end():
     text = shown(asks("Port the parser. " + "some pasted log line\n" * 5000 + "Never touch the lexer."), *busy(30))
     assert "#1 Port the parser." in text and "Never touch the lexer." in text
@@ -211,7 +217,7 @@ def test_a_reply_is_cut_to_its_findings():
 def test_a_failed_command_is_told_with_the_line_of_its_error(before, error, after):
     noise = "checking one more thing\n" * 2000
     text = shown(*uses("bash", f"{noise}{before}\n{error}\n{after}", command="cd /work && make check | tail"))
-    assert section(text, "What failed") == [f"#1 bash(make check | tail) -> {error}"]
+    assert section(text, "What failed") == [f"#1 bash(make check) -> {error}"]
 
 
 def test_an_error_that_was_only_looked_at_is_no_failure():
