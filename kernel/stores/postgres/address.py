@@ -29,6 +29,7 @@ _ADVICE: dict[type, str] = {
 }
 # A refused connection has no error code. These are the words of PostgreSQL and of PgBouncer.
 _FULL = re.compile(r"too many (clients|connections)|connection slots|no more connections allowed")
+_EACH_HOST = re.compile(r"^- host: .*?hostaddr: \S+: (?:connection failed: )?(.*)", re.MULTILINE)
 
 _UNESCAPED_PASSWORD = re.compile(r"\w+://([^/?]*@[^/?]*@|[^/?]*/[^?]*@)")
 _MISPLACED_PASSWORD = re.compile(r"(password|pwd)\s*=|://|:.*@", re.IGNORECASE)
@@ -60,8 +61,8 @@ class Address:
 
 def reason(error: Exception) -> str:
     """What went wrong, in one line. The later lines of a server's message are left out, since they can quote a row."""
-    first, *rest = str(error).split("\n")
-    for_each_host = [line[2:] for line in rest if line.startswith("- host:") and not getattr(error, "sqlstate", None)]
+    first = str(error).partition("\n")[0]
+    for_each_host = [] if getattr(error, "sqlstate", None) else _EACH_HOST.findall(str(error))
     text = "; ".join(for_each_host) or first
     return text + (". Raise the server's max_connections, or run fewer workers" if is_full(error) else "")
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import anyio
-from anyio.lowlevel import checkpoint, current_token
+from anyio.lowlevel import checkpoint
 from anyio.to_thread import run_sync
 
-from foldline.kernel.stores.base import Append, StoreError
-from foldline.kernel.stores.worker import Job, Unavailable, Worker
+from foldline.kernel.stores.base import FORMAT, Append, Head, StoreError
+from foldline.kernel.stores.worker import Job, Worker, loop_caller
 
-from . import schema, statements
+from . import statements
 from .address import Address
 from .attempts import SILENCE, Attempt, Setback, Signal
 from .connections import Connection
+from .memory_index import MemoryIndex
 from .pool import POOL_SIZE
 from .server import Server
 
@@ -41,21 +41,22 @@ class Client:
 
     Attributes:
         receive: What to call with each signal.
+        memory_index: Stands in for the search index while the store is read-only.
     """
 
     def __init__(self, address: Address) -> None:
-        loop: Any = current_token().native_token
-        self._call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio's, or trio's.
         self.process = os.getpid()
         self.receive: Callable[[bytes], None] | None = None
-        self.server = Server(address, self._deliver)
+        self.server = Server(address, partial(loop_caller(), self._hand_over))
+        self.memory_index = MemoryIndex(self._has)
         self._address = address
         self._writer = Worker("foldline-writer", address.explain)
         # More threads than connections, because it is in the pool that a call's wait has a deadline.
         self._threads = anyio.CapacityLimiter(2 * POOL_SIZE)
         self._opening = anyio.Lock()
         self._closed = False
-        self._signal_bytes = [0, 0]  # Submitted, which the event loop counts, and dealt with, which the writer counts.
+        self._signal_bytes_queued = 0  # In all. The event loop counts these, and the writer's thread the next.
+        self._signal_bytes_taken = 0
 
     async def open(self, *, primary: bool = False) -> None:
         async with self._opening:
@@ -86,7 +87,7 @@ class Client:
 
     async def version(self) -> int:
         """The schema's format. While this store is read-only, another may migrate it at any time."""
-        return schema.FORMAT if self.server.writable else int((await self.query(statements.FORMAT, ()))[0][0])
+        return FORMAT if self.server.writable else int((await self.query(statements.VERSION, ()))[0][0])
 
     async def query(self, statement: str, arguments: Sequence[object] | Mapping[str, object]) -> list[tuple[Any, ...]]:
         """Run a statement that changes nothing."""
@@ -95,6 +96,11 @@ class Client:
             return db.execute(statement, arguments, binary=True).fetchall()
 
         return await self._persist(lambda attempt: self._pooled(attempt, work))
+
+    async def _has(self, session_id: str, head: Head) -> bool:
+        return await self._persist(
+            lambda attempt: self._pooled(attempt, lambda db: statements.has(db, session_id, head))
+        )
 
     async def write(self, work: Callable[[Connection, bool], T], *, bulk: bool = True) -> T:
         """Call `work` with a connection, and with whether an earlier call of it may have been committed."""
@@ -121,10 +127,10 @@ class Client:
 
         return await self._persist(once, writes=True, outwait_full=True)
 
-    async def lock(self, session_id: str) -> tuple[bool, int | None]:
+    async def lock(self, session_id: str, awaited: int | None) -> tuple[bool, int | None]:
         """See `Server.lock`."""
         return await self._persist(
-            lambda attempt: self._writer.submit(self.server.lock, (attempt, session_id)).result()
+            lambda attempt: self._writer.submit(self.server.lock, (attempt, session_id, awaited)).result()
         )
 
     async def unlock(self, session_id: str) -> None:
@@ -138,20 +144,14 @@ class Client:
 
     async def signal(self, message: bytes, to: str | None) -> None:
         """Queue a signal, without waiting for the server."""
-        submitted, dealt_with = self._signal_bytes
-        if self.server.writable and submitted - dealt_with < _SIGNAL_BACKLOG:
-            self._signal_bytes[0] += len(message)
+        if self.server.writable and self._signal_bytes_queued - self._signal_bytes_taken < _SIGNAL_BACKLOG:
+            self._signal_bytes_queued += len(message)
             self._writer.submit(self._send, Signal(time.monotonic() + _SIGNAL_SECONDS, message, to))
         await checkpoint()
 
     def _send(self, signals: list[Signal]) -> list[None]:
-        self._signal_bytes[1] += sum(len(signal.message) for signal in signals)
+        self._signal_bytes_taken += sum(len(signal.message) for signal in signals)
         return self.server.send(signals)
-
-    def _deliver(self, message: bytes) -> None:
-        """Called by the listener's thread."""
-        with suppress(RuntimeError):  # The event loop has ended.
-            self._call_soon(self._hand_over, message)
 
     def _hand_over(self, message: bytes) -> None:
         if self.receive:
@@ -189,7 +189,7 @@ class Client:
                     raise StoreError(f"{error}{_DOUBT}") from error.__cause__
                 raise
             if time.monotonic() > started + patience:
-                raise Unavailable(
+                raise StoreError(
                     f"The store {self._address.name} is unreachable: {why}.{_DOUBT * attempt.unsure}"
                 ) from cause
             await anyio.sleep(pause)

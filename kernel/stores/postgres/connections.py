@@ -32,8 +32,10 @@ SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
     ('default_transaction_isolation', 'read committed'),
     -- A statement that is blocked fails and is tried again, so it neither keeps a connection nor outlives its caller.
     ('lock_timeout', '500'),
-    -- Each statement has an index made for it. A plan made on old statistics would scan or sort a whole log instead.
-    ('enable_seqscan', 'off'), ('enable_sort', 'off'), ('jit', 'off')
+    -- Each statement has an index made for it. A plan made on old statistics would scan or sort a whole log instead,
+    -- and a plan made afresh for each call would cost more than the call.
+    ('enable_seqscan', 'off'), ('enable_sort', 'off'), ('jit', 'off'),
+    ('plan_cache_mode', 'force_generic_plan')
 ) AS ours (name, value) USING (name)
 """
 _ABOUT = "SELECT pg_postmaster_start_time()::text, current_setting('transaction_read_only')::boolean"
@@ -95,7 +97,7 @@ class Connections:
     Attributes:
         closing: Set when the store begins to close.
         writable: The store has found a server that takes writes, and from now on accepts no other.
-        generation: Goes up when the store finds itself on another server. Older links may lead to the wrong one.
+        generation: Goes up when the pool and the listener should give up their links, as when the primary has changed.
     """
 
     def __init__(self, address: Address) -> None:

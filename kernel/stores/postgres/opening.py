@@ -9,14 +9,18 @@ from typing import NamedTuple
 
 from psycopg import errors
 
-from foldline.kernel.stores.base import StoreError, check_format
+from foldline.kernel.stores.base import FORMAT, StoreError, check_format
 
 from . import schema
 from .connections import Connection, Connections, Link
 from .migration import migrate
 
 _MIGRATION_SECONDS = 3600.0  # Ours, or another worker's that we wait for.
+_LOCK_MILLISECONDS = 2000  # Autovacuum gives way only to a statement that has waited for a second.
 _PROBES = (0, 0, 1, 1, 0, 1) * 4  # No order in which a pooler hands out its connections keeps step with this one.
+
+_MAY_WRITE = """SELECT has_table_privilege('foldline.sessions', 'INSERT')
+                AND NOT current_setting('transaction_read_only')::boolean"""
 
 
 class Found(NamedTuple):
@@ -24,6 +28,7 @@ class Found(NamedTuple):
 
     version: int
     signal_secret: str
+    writable: bool  # It has today's format, and both the server and the role allow writing.
 
 
 def refuse_transaction_pooling(connections: Connections, link: Link) -> None:
@@ -66,7 +71,7 @@ def prepare(link: Link, name: str) -> Found:
     """
     db = link.db
     found = _inspect(db, name)
-    if found and (found.version == schema.FORMAT or link.read_only):
+    if found and (found.version == FORMAT or link.read_only):
         return found
     if link.read_only:
         raise StoreError(f"The store {name} is read-only, and holds no sessions. Connect to the primary server.")
@@ -74,12 +79,12 @@ def prepare(link: Link, name: str) -> Found:
     db.execute(
         f"""BEGIN; SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '60s';
             SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock({schema.SCHEMA_LOCK});
-            SET LOCAL lock_timeout = 500"""
+            SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}"""
     )
     found = _inspect(db, name)  # Another worker may have been first.
     if found is None:
         _create(db)
-    elif found.version < schema.FORMAT:
+    elif found.version < FORMAT:
         with suppress(errors.InsufficientPrivilege):
             migrate(db)
             _stamp(db)
@@ -101,9 +106,9 @@ def _inspect(db: Connection, name: str) -> Found | None:
     if ("store_format",) not in tables:
         raise StoreError(f"The schema foldline in {name} is not a Foldline store. Choose another database.")
     version, *rest = db.execute("TABLE foldline.store_format", prepare=False).fetchall()[0]
-    if version != schema.FORMAT:
-        check_format(name, version)
-    return Found(version, rest[0] if rest else "")
+    check_format(name, version)
+    [(may_write,)] = db.execute(_MAY_WRITE).fetchall()
+    return Found(version, rest[0] if rest else "", version == FORMAT and may_write)
 
 
 def _create(db: Connection) -> None:
@@ -115,6 +120,4 @@ def _create(db: Connection) -> None:
 
 
 def _stamp(db: Connection) -> None:
-    db.execute(
-        "UPDATE foldline.store_format SET version = %s, signal_secret = %s", (schema.FORMAT, secrets.token_hex())
-    )
+    db.execute("UPDATE foldline.store_format SET version = %s, signal_secret = %s", (FORMAT, secrets.token_hex()))

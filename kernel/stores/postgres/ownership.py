@@ -22,20 +22,23 @@ from foldline.kernel.stores.sqlite.ownership import lock_key
 from . import statements
 from .connections import TICK_SECONDS, Connection, Connections, Link
 
+_CHECK_SECONDS = 2.0  # A server can stop being the primary, or stop answering, and leave the connection open.
 _GOODBYE_SECONDS = 1.0
 
 
 class Ownership:
-    """A thread must be between `take` and `give_back` to use the connection, as `lock` and `retake` do.
+    """A thread must be between `take` and `give_back` to use the connection, as the methods that take `db` do.
 
     Attributes:
         worker: A number that stands for this open store. The connection holds an advisory lock on it.
+        address: The same as text, at which signals reach the store.
         wanted: The sessions that the event loop says to own. `lock` and `unlock` make it so.
         held: Those that are locked.
     """
 
     def __init__(self, connections: Connections, on_loss: Callable[[], None]) -> None:
         self.worker = 1 << 62 | secrets.randbits(62)  # Above the keys of all sessions.
+        self.address = f"{self.worker:x}"
         self.wanted: set[str] = set()
         self.held: set[str] = set()
         self._lost: set[str] = set()  # They were held by a connection that has gone, and are to be retaken.
@@ -46,10 +49,15 @@ class Ownership:
         self._server = ""
         self._dialing: Future[Link] | None = None
         self._dialed_at = 0.0
+        self._used_at = time.monotonic()
 
     @property
     def connected(self) -> bool:
         return self._link is not None
+
+    @property
+    def has_lost_locks(self) -> bool:
+        return bool(self._lost)
 
     def take(self, deadline: float) -> Link:
         """The connection, which is made again if need be. Raises `Late`, or the reason why it cannot be made."""
@@ -63,6 +71,7 @@ class Ownership:
     def give_back(self, link: Link) -> None:
         if link.db.closed or link.timed_out:
             self._drop()
+        self._used_at = time.monotonic()
         self._in_use.release()
 
     def adopt(self, link: Link, deadline: float) -> None:
@@ -74,28 +83,32 @@ class Ownership:
         finally:
             self._in_use.release()
 
-    def needs_repair(self) -> bool:
-        """Whether locks have been lost, or seem to have been."""
-        return bool(self._lost) or (bool(self.held) and self.seems_dropped())
-
-    def seems_dropped(self) -> bool:
-        """Whether the connection is idle and seems to have ended. This never waits, and sends nothing."""
+    def needs_check(self) -> bool:
+        """Whether the connection seems to have ended, or has long been idle. This never waits, and sends nothing."""
         if not self._in_use.acquire(blocking=False):
             return False
         try:
-            return self._link is not None and self._link.has_news()
+            return self._link is not None and (
+                self._link.has_news() or time.monotonic() > self._used_at + _CHECK_SECONDS
+            )
         finally:
             self._in_use.release()
 
+    def check(self, db: Connection) -> None:
+        """Close the connection if it no longer leads to a primary."""
+        if db.execute("SHOW transaction_read_only").fetchall() == [("on",)]:
+            db.close()
+
     def retake(self, db: Connection) -> None:
-        """Lock those lost sessions that are free. With none to lock, this still finds out if the connection is dead."""
+        """Lock those lost sessions that are free."""
         self._lost &= self.wanted
-        self._lost -= self._lock(db, list(self._lost))
+        if self._lost:
+            self._lost -= self._lock(db, list(self._lost))
 
     def is_retaking(self, session_id: str) -> bool:
         return session_id in self._lost and session_id in self.wanted
 
-    def lock(self, db: Connection, session_ids: Iterable[str], is_gone: Callable[[int], bool]) -> dict[str, int]:
+    def lock(self, db: Connection, session_ids: Iterable[str], is_gone: Callable[[str, int], bool]) -> dict[str, int]:
         """Lock those of these sessions that are wanted and free.
 
         A free session with an unfinished turn is left free unless `is_gone` says so of the worker that ran the turn.
@@ -113,7 +126,7 @@ class Ownership:
             raise
         workers = {name: worker for name, (locked, worker) in zip(names, found, strict=True) if locked}
         self.held.update(workers)
-        doubtful = {name: worker for name, worker in workers.items() if worker and not is_gone(worker)}
+        doubtful = {name: worker for name, worker in workers.items() if worker and not is_gone(name, worker)}
         self._unlock(db, list(doubtful))
         return doubtful
 

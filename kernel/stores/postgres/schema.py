@@ -6,8 +6,6 @@ needs. A function that changes a session first locks that session's row in `sess
 
 from __future__ import annotations
 
-FORMAT = 2
-
 # Advisory locks on two integers, which cannot meet the sessions' locks on one.
 SCHEMA_LOCK = f"{int.from_bytes(b'Fold')}, 0"
 _BLOBS_LOCK = f"{int.from_bytes(b'Fold')}, 1"
@@ -17,7 +15,7 @@ _SAMPLE = 1000  # How many sessions to count under each of a listing's filters, 
 
 # The tables that format 1 had too.
 LOG_TABLES = """
-CREATE TABLE foldline.store_format (version integer NOT NULL, signal_secret text);
+CREATE TABLE foldline.store_format (version integer, signal_secret text);
 INSERT INTO foldline.store_format VALUES (0);
 CREATE TABLE foldline.sessions (
     key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -60,9 +58,6 @@ CREATE INDEX listings_by_id ON foldline.listings (tag, subagent, id);
 CREATE INDEX listings_by_time ON foldline.listings (tag, subagent, updated_at, id);
 CREATE TABLE foldline.index_pages (session bigint, key bigint, data bytea NOT NULL, PRIMARY KEY (session, key));
 ALTER TABLE foldline.index_pages ALTER data SET STORAGE EXTERNAL;  -- Compressing a page costs more than writing it.
-CREATE TABLE foldline.indexed (session bigint PRIMARY KEY, through bigint NOT NULL);
-CREATE TABLE foldline.search (session bigint, seq bigint, terms integer[] NOT NULL, PRIMARY KEY (session, seq));
-CREATE INDEX search_by_term ON foldline.search USING gin (terms) WITH (gin_pending_list_limit = 256);
 """
 
 _LISTING_FUNCTIONS = f"""
@@ -144,7 +139,8 @@ BEGIN
             UPDATE foldline.sessions SET
                 events = events + high - low + 1,
                 digest = digests[high],
-                updated_at = CASE WHEN statuses[n] IS NULL AND moment < updated_at + 1 THEN updated_at ELSE moment END,
+                updated_at = CASE WHEN statuses[n] IS NULL AND status = 'running' AND moment < updated_at + 1
+                    THEN updated_at ELSE moment END,
                 status = coalesce(statuses[n], status),
                 worker = CASE WHEN statuses[n] IS NULL THEN worker ELSE writer END
             WHERE id = ids[n] AND events = counts[n] AND digest = expected[n]
@@ -229,8 +225,6 @@ BEGIN
             ON CONFLICT (session, seq)
             DO UPDATE SET label = excluded.label, digest = excluded.digest, body = excluded.body;
         DELETE FROM foldline.index_pages WHERE session = target;
-        DELETE FROM foldline.search WHERE session = target;
-        DELETE FROM foldline.indexed WHERE session = target;
         DELETE FROM foldline.listings WHERE session = target;
         PERFORM foldline.enlist(target);
     END LOOP;
@@ -247,8 +241,6 @@ BEGIN
     DELETE FROM foldline.events WHERE session = ANY (targets);
     DELETE FROM foldline.listings WHERE session = ANY (targets);
     DELETE FROM foldline.index_pages WHERE session = ANY (targets);
-    DELETE FROM foldline.search WHERE session = ANY (targets);
-    DELETE FROM foldline.indexed WHERE session = ANY (targets);
     WITH gone AS (DELETE FROM foldline.blob_uses WHERE session = ANY (targets) RETURNING sha256)
         SELECT array_agg(sha256) INTO hashes FROM gone;
     IF hashes IS NOT NULL THEN
@@ -279,19 +271,6 @@ BEGIN
     INSERT INTO foldline.index_pages SELECT target, * FROM unnest(keys, pages)
         ON CONFLICT (session, key) DO UPDATE SET data = excluded.data;
     RETURN true;
-END $$;
-
-CREATE FUNCTION foldline.index_terms(name text, after bigint, upto bigint, expected bytea, seqs bigint[], hashes text[])
-RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    target bigint := foldline.hold(name, upto, expected);
-BEGIN
-    INSERT INTO foldline.indexed SELECT target, 0 WHERE target IS NOT NULL ON CONFLICT DO NOTHING;
-    UPDATE foldline.indexed SET through = upto WHERE session = target AND through = after;
-    IF FOUND THEN
-        INSERT INTO foldline.search SELECT target, seq, terms::integer[]
-            FROM unnest(seqs, hashes) AS given (seq, terms);
-    END IF;
 END $$;
 """
 

@@ -12,7 +12,7 @@ from psycopg import errors
 
 from foldline.kernel.stores.base import Append, StoreError
 
-from . import opening, schema, signals, statements
+from . import opening, signals, statements
 from .address import Address, is_full, reason
 from .attempts import SILENCE, Attempt, Setback, Signal
 from .connections import TICK_SECONDS, Connection, Connections, Late, Link, in_background, promised
@@ -24,7 +24,8 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 2.0  # A statement that is sent just before its deadline still has this long.
 _BYTES_A_SECOND = 1_000_000  # A large append has longer, as if the network were this slow.
 _LISTENER_SECONDS = 2.0  # How long opening waits to be listening. A full server must not keep the store from opening.
-_REPAIR_SECONDS = 25.0
+_UPKEEP_SECONDS = 25.0  # For the statements that open a store and keep its locks, which have no caller's deadline.
+_UNHURRIED_SECONDS = 0.5  # Between attempts to connect again, when no lock and no caller is waiting for one.
 _GONE_SECONDS = 60.0  # How long a worker that has had its time to come back is not waited for again.
 
 _BLOCKED = "another client holds a lock on its tables (see pg_stat_activity)"
@@ -34,7 +35,6 @@ class Server:
     """Locks, commits and signals use the main connection, which `ownership` keeps. All else uses the pool.
 
     Attributes:
-        address: Where signals reach this store.
         writable: Whether the store can be written to. If not, `open(primary=True)` tries to make it so.
     """
 
@@ -45,12 +45,9 @@ class Server:
         self._pool = Pool(self._connections)
         # The pool's connections may be dead too, or lead to an old primary, or fill the last slots that the server has.
         self.ownership = Ownership(self._connections, on_loss=lambda: self._pool.shrink(0))
-        self.address = f"{self.ownership.worker:x}"
         self.writable = False
-        self._version = 0
-        self._signal_secret = ""
+        self._found = opening.Found(0, "", writable=False)
         self._gone: dict[int, float] = {}  # Workers, and until when they count as gone.
-        in_background("foldline-keeper", self._keep_locks)
 
     # Opening and closing
 
@@ -63,8 +60,8 @@ class Server:
         try:
             connections.wait_for(dialing, float("inf"))  # Each of its steps has a limit of its own.
             link = dialing.result()
-            connections.writable = self._version == schema.FORMAT and not link.read_only
-            self.ownership.adopt(link, time.monotonic() + _REPAIR_SECONDS)
+            connections.writable = self._found.writable
+            self.ownership.adopt(link, time.monotonic() + _UPKEEP_SECONDS)
         except (errors.LockNotAvailable, errors.DeadlockDetected) as error:
             raise Setback(_BLOCKED, blocked=True) from error
         except Late:
@@ -72,17 +69,17 @@ class Server:
             raise Setback(SILENCE) from None
         if connections.writable:
             self.writable = True
-            signals.Listener(connections, self._signal_secret, self.address, self._deliver).tried.wait(
-                _LISTENER_SECONDS
-            )
+            in_background("foldline-keeper", self._keep_connected)
+            listener = signals.Listener(connections, self.ownership, self._found.signal_secret, self._deliver)
+            listener.tried.wait(_LISTENER_SECONDS)
 
     def _prepared_link(self, primary: bool) -> Link:
         connections = self._connections
         link = connections.connect(primary=primary)
         try:
             opening.refuse_transaction_pooling(connections, link)
-            connections.configure(link).answer_by = time.monotonic() + _REPAIR_SECONDS
-            self._version, self._signal_secret = opening.prepare(link, self._name)
+            connections.configure(link).answer_by = time.monotonic() + _UPKEEP_SECONDS
+            self._found = opening.prepare(link, self._name)
         except BaseException as error:
             connections.discard(link)
             if link.timed_out:
@@ -127,6 +124,8 @@ class Server:
         except Late:
             raise Setback(SILENCE) from None
         except (psycopg.Error, OSError) as error:
+            if is_full(error):
+                self._connections.generation += 1  # The listener gives up its connection, to make room for this one.
             raise Setback(reason(error), full=is_full(error)) from error
         try:
             return _run(link, attempt, work)
@@ -148,19 +147,23 @@ class Server:
             for (attempt, one), (made,) in zip(items, db.execute(statements.APPEND, arguments).fetchall(), strict=True)
         ]
 
-    def lock(self, items: list[tuple[Attempt, str]]) -> list[tuple[bool, int | None]]:
-        """Lock the sessions that are still wanted. For each, say if it is held, or else which worker to wait for."""
-        ownership, names = self.ownership, [name for _, name in items]
+    def lock(self, items: list[tuple[Attempt, str, int | None]]) -> list[tuple[bool, int | None]]:
+        """Lock the sessions that are still wanted. For each, say if it is held, or else which worker to wait for.
+
+        Each item names the worker that its caller has waited for already, if any.
+        """
+        ownership, names = self.ownership, [name for _, name, _ in items]
+        awaited = {name: worker for _, name, worker in items}
 
         def work(db: Connection) -> list[tuple[bool, int | None]]:
-            doubtful = ownership.lock(db, names, self.is_gone)
+            doubtful = ownership.lock(db, names, lambda name, worker: worker == awaited[name] or self.is_gone(worker))
             return [(name in ownership.held, doubtful.get(name)) for name in names]
 
-        return self._on_main(Attempt(min(attempt.deadline for attempt, _ in items)), work)
+        return self._on_main(Attempt(min(attempt.deadline for attempt, _, _ in items)), work)
 
     def unlock(self, names: list[str]) -> list[None]:
         """Unlock the sessions that are still not wanted. It never fails, and never waits for a new connection."""
-        self.ownership.unlock(names, _REPAIR_SECONDS)
+        self.ownership.unlock(names, _UPKEEP_SECONDS)
         return [None] * len(names)
 
     def send(self, items: list[Signal]) -> list[None]:
@@ -169,20 +172,14 @@ class Server:
         channels: list[str] = []
         pieces: list[str] = []
         for number, signal in enumerate(fresh):
-            pieces += signals.pieces(self.address, number, signal.message)
-            channels += [signals.channel(self._signal_secret, signal.to)] * (len(pieces) - len(channels))
+            pieces += signals.pieces(self.ownership.address, number, signal.message)
+            channels += [signals.channel(self._found.signal_secret, signal.to)] * (len(pieces) - len(channels))
         if fresh:
             with suppress(Setback, psycopg.Error):
-                self._ensure_alive(fresh[-1].deadline)
-                attempt = Attempt(fresh[-1].deadline, _REPAIR_SECONDS)
+                self._notice_drop()  # Beforehand, because a signal is never sent twice.
+                attempt = Attempt(fresh[-1].deadline, _UPKEEP_SECONDS)
                 self._on_main(attempt, lambda db: db.execute(statements.NOTIFY, (channels, pieces)))
         return [None] * len(items)
-
-    def _ensure_alive(self, deadline: float) -> None:
-        """A signal is never sent twice, so find out beforehand if the connection was dropped while it was idle."""
-        if self.ownership.seems_dropped():
-            with suppress(Setback):
-                self._on_main(Attempt(deadline, _REPAIR_SECONDS), self.ownership.retake)
 
     # Other workers, and this one's locks
 
@@ -191,22 +188,27 @@ class Server:
         return worker == self.ownership.worker or self._gone.get(worker, 0.0) > time.monotonic()
 
     def give_up_on(self, workers: set[int]) -> None:
+        """Do not wait for these workers again for a while, so that a dead one's many sessions cost one wait in all."""
         now = time.monotonic()
         known = {worker: until for worker, until in self._gone.items() if until > now}
         self._gone = known | dict.fromkeys(workers, now + _GONE_SECONDS)
 
-    def _keep_locks(self) -> None:
-        """Retake lost locks at once, however long the event loop has nothing to write, or is blocked."""
-        while not self._connections.closing.wait(TICK_SECONDS):
+    def _keep_connected(self) -> None:
+        """Connect again and retake the locks at once, even if the event loop has nothing to write, or is blocked."""
+        ownership, pause = self.ownership, TICK_SECONDS
+        while not self._connections.closing.wait(pause):
             self._pool.shrink()
-            if self.ownership.needs_repair():
-                self._repair()
+            self._notice_drop()
+            if ownership.has_lost_locks or not ownership.connected:
+                with suppress(Setback, psycopg.Error):
+                    self._on_main(Attempt(time.monotonic() + _UPKEEP_SECONDS), ownership.retake)
+            pause = TICK_SECONDS if ownership.connected or ownership.has_lost_locks else _UNHURRIED_SECONDS
 
-    def _repair(self) -> None:
-        for _ in range(2):  # The first attempt may only find that the connection is dead.
+    def _notice_drop(self) -> None:
+        """Find out if the main connection ended while it was idle."""
+        if self.ownership.needs_check():
             with suppress(Setback, psycopg.Error):
-                return self._on_main(Attempt(time.monotonic() + _REPAIR_SECONDS), self.ownership.retake)
-        return None
+                self._on_main(Attempt(time.monotonic() + _UPKEEP_SECONDS), self.ownership.check)
 
 
 def _run(link: Link, attempt: Attempt, work: Callable[[Connection], T]) -> T:

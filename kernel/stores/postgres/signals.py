@@ -17,6 +17,7 @@ import psycopg
 from psycopg import sql
 
 from .connections import Connections, Late, Link, in_background
+from .ownership import Ownership
 
 _PIECE = 7_800
 _LOOK_UP_SECONDS = 0.25  # How often the listener checks that the store is still open and on the same server.
@@ -47,11 +48,13 @@ class Listener:
         tried: Set once it is listening, or has failed to for the first time.
     """
 
-    def __init__(self, connections: Connections, secret: str, address: str, deliver: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, connections: Connections, ownership: Ownership, secret: str, deliver: Callable[[bytes], None]
+    ) -> None:
         self.tried = threading.Event()
         self._connections = connections
-        self._channels = channel(secret, None), channel(secret, address)
-        self._address = address
+        self._channels = channel(secret, None), channel(secret, ownership.address)
+        self._ownership = ownership
         self._deliver = deliver
         self._parts: list[str] = []
         in_background("foldline-listener", self._run)
@@ -59,6 +62,9 @@ class Listener:
     def _run(self) -> None:
         connections, pause = self._connections, 0.0
         while not connections.closing.wait(pause):
+            if not self._ownership.connected:  # The main connection comes first, if the server has room for only one.
+                pause = _RETRY_SECONDS[0]
+                continue
             pause = min(max(pause * 2, _RETRY_SECONDS[0]), _RETRY_SECONDS[1])
             with suppress(psycopg.Error, OSError, Late):
                 link = connections.configure(connections.connect())
@@ -82,7 +88,7 @@ class Listener:
     def _take_in(self, notice: psycopg.Notify) -> None:
         with suppress(ValueError):  # Not a signal.
             sender, _, place, count, text = notice.payload.split(" ")
-            if sender == self._address and notice.channel == self._channels[0]:
+            if sender == self._ownership.address and notice.channel == self._channels[0]:
                 return
             if place == "1":
                 self._parts.clear()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -110,7 +109,7 @@ RELATIVES = """
 SELECT id FROM (SELECT coalesce(family, key) AS root FROM foldline.sessions WHERE id = %(id)s) AS own, LATERAL (
     SELECT id FROM foldline.sessions WHERE key = root UNION ALL SELECT id FROM foldline.sessions WHERE family = root
 ) AS members WHERE id <> %(id)s"""
-FORMAT = "SELECT version FROM foldline.store_format"
+VERSION = "SELECT version FROM foldline.store_format"
 
 _INFO = "id, events, updated_at, status, metadata, parent, inherited"
 _SESSIONS_OF_FORMAT_1 = """(SELECT id, events, date_part('epoch', updated_at) AS updated_at, text '' AS status,
@@ -160,18 +159,6 @@ def as_json(metadata: Mapping[str, str | None]) -> str:
 READ_INDEX = f"""SELECT one, (SELECT data FROM foldline.index_pages WHERE session = {_KEY} AND key = one)
                  FROM unnest(%(keys)t::bigint[]) AS one"""
 WRITE_INDEX = "SELECT foldline.write_index(%s, %s, %s, %s, %t::bigint[], %t::bigint[], %b)"
-
-INDEX = "SELECT foldline.index_terms(%s, %s, %s, %s, %t, %t)"
-INDEXED = f"SELECT through FROM foldline.indexed WHERE session = {_KEY}"
-FIND = f"""WITH hits AS MATERIALIZED (SELECT session, seq FROM foldline.search WHERE terms @> %(terms)t::integer[])
-           SELECT seq FROM hits WHERE session = {_KEY} ORDER BY seq DESC LIMIT %(limit)s"""
-
-
-def term_array(session_id: str, terms: Iterable[str]) -> str:
-    """The literal of the integers that stand for these terms in this session's part of the index."""
-    hashes = (hashlib.blake2s(f"{session_id}\0{term}".encode(errors="replace"), digest_size=4) for term in terms)
-    return "{" + ",".join([str(int.from_bytes(each.digest(), signed=True)) for each in hashes]) + "}"
-
 
 # Signals
 

@@ -13,6 +13,7 @@ import anyio
 
 from foldline.kernel.stores.base import (
     EMPTY,
+    FORMAT,
     NO_FILTER,
     Append,
     Blob,
@@ -29,7 +30,7 @@ from foldline.kernel.stores.base import (
 )
 from foldline.kernel.stores.sqlite.ownership import lock_key
 
-from . import schema, statements
+from . import statements
 
 if TYPE_CHECKING:
     from .client import Client
@@ -106,11 +107,11 @@ class PostgresStore:
             return False
         server.ownership.wanted.add(session_id)
         try:
-            owned, last_worker = await client.lock(session_id)
-            while last_worker:
+            owned, last_worker = await client.lock(session_id, None)
+            if last_worker:
                 await anyio.sleep(GRACE_SECONDS)
-                server.give_up_on({last_worker})
-                owned, last_worker = await client.lock(session_id)
+                owned, _ = await client.lock(session_id, last_worker)
+                server.give_up_on({last_worker} if owned else set())
         except BaseException:
             client.unlock_soon(session_id)  # The lock may yet be taken, with nobody left to release it.
             raise
@@ -124,7 +125,7 @@ class PostgresStore:
 
     async def owned(self, session_ids: Sequence[str]) -> set[str]:
         client, names = self._client, list(session_ids)
-        if not names or await client.version() < schema.FORMAT:
+        if not names or await client.version() < FORMAT:
             return set()
         arguments = list(map(lock_key, names)), names
         found = await client.query(statements.OWNED, arguments)
@@ -220,7 +221,7 @@ class PostgresStore:
         return list(starmap(SessionInfo, await self._client.query(statement, arguments)))
 
     async def relatives(self, session_id: str) -> list[str]:
-        if await self._client.version() < schema.FORMAT:
+        if await self._client.version() < FORMAT:
             return []
         return sorted(name for (name,) in await self._client.query(statements.RELATIVES, {"id": session_id}))
 
@@ -231,8 +232,8 @@ class PostgresStore:
     # The search index
 
     async def read_index(self, session_id: str, keys: Sequence[int]) -> dict[int, bytes]:
-        if await self._client.version() < schema.FORMAT:
-            return {}
+        if not self._client.server.writable:
+            return await self._client.memory_index.read(session_id, keys)
         found = await self._client.query(statements.READ_INDEX, {"id": session_id, "keys": list(keys)})
         return {key: page for key, page in found if page is not None}
 
@@ -247,30 +248,15 @@ class PostgresStore:
             first_page = {"id": session_id, "keys": [0]}
             return unsure and 0 in put and db.execute(statements.READ_INDEX, first_page).fetchall() == [(0, put[0])]
 
+        if not self._client.server.writable:
+            return await self._client.memory_index.write(session_id, through, expected, pages)
         return await self._client.write(work)
-
-    async def indexed(self, session_id: str) -> int:
-        return next((seq for (seq,) in await self._client.query(statements.INDEXED, {"id": session_id})), 0)
-
-    async def index(
-        self, session_id: str, after: int, through: Head, terms: Sequence[tuple[int, Sequence[str]]]
-    ) -> None:
-        def work(db: Connection, unsure: bool) -> None:
-            seqs = [seq for seq, some in terms if some]
-            hashes = [statements.term_array(session_id, some) for _, some in terms if some]
-            db.execute(statements.INDEX, (session_id, after, through.count, through.digest, seqs, hashes))
-
-        await self._client.write(work)
-
-    async def find(self, session_id: str, terms: Sequence[str], limit: int) -> list[int]:
-        arguments = {"id": session_id, "terms": statements.term_array(session_id, terms), "limit": limit}
-        return [seq for (seq,) in await self._client.query(statements.FIND, arguments)] if terms else []
 
     # Signals
 
     @property
     def address(self) -> str:
-        return self._client.server.address
+        return self._client.server.ownership.address
 
     def listen(self, receive: Callable[[bytes], None]) -> None:
         self._client.receive = receive
