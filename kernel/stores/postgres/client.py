@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -154,8 +155,11 @@ class Client:
         return self.server.send(signals)
 
     def _hand_over(self, message: bytes) -> None:
-        if self.receive:
-            self.receive(message)
+        try:
+            if self.receive:
+                self.receive(message)
+        except Exception:  # It would end the whole of a trio program.
+            logging.getLogger("foldline").exception("A signal could not be handled.")
 
     async def _pooled(self, attempt: Attempt, work: Callable[[Connection], T]) -> T:
         try:

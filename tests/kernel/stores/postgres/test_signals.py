@@ -47,3 +47,13 @@ async def test_channels_cannot_be_known_without_reading_the_schema(database):
             latest = f"SELECT query {CONNECTIONS} AND query LIKE 'LISTEN%' ORDER BY backend_start DESC"
             channels.add(sql(database, latest)[0][0].partition(";")[0])
     assert len(channels) == 2
+
+
+async def test_a_receiver_that_raises_still_gets_the_next_signal(database, caplog):
+    heard = []
+    async with opened(PostgresStore(database)) as receiver, opened(PostgresStore(database)) as sender:
+        receiver.listen(lambda message: heard.append(int(message)))
+        for message in b"not a number", b"1":
+            await sender.signal(message)
+        await eventually(lambda: heard == [1])
+    assert "could not be handled" in caplog.text
