@@ -12,12 +12,14 @@ from .terms import JOINED, UNSPACED, Vocabulary, is_unspaced, key_of, new_stemme
 
 LONGEST_QUERY = 1000  # Characters. The rest is ignored.
 _MOST_TERMS = 48  # Terms of each kind that are looked up. Long words tend to be rare, so those are kept.
+_STOP_WEIGHT = 0.15  # Not nothing, since some are words of other languages, or the `A` in `plan A`.
+_HAN_WEIGHT = 0.3  # One Han character can be a word, though pairs tell more.
 
 _APART = re.compile(rf"[\s/\\,|{UNSPACED}]")
 _HAN = re.compile("[\u3400-\u9fff]")
 
-# English words that say how a question is put, not what it is about. They count in a phrase, and when they are all
-# that there is. Other languages rely on such words being common, which makes them count for little.
+# English words that say how a question is put, not what it is about. They count in full in a phrase, and when they
+# are all that there is. In other languages such words count for little by being common.
 _STOP_WORDS = frozenset(
     """
     a about after again all also am an and any are aren as at be because been before being between both but by can
@@ -30,6 +32,18 @@ _STOP_WORDS = frozenset(
 )
 
 
+class Term(Struct, frozen=True, gc=False):
+    """`letters` show where a simplified text has the term, and `weight` scales what it is worth."""
+
+    letters: str
+    weight: float
+
+    @property
+    def is_stop_word(self) -> bool:
+        """Whether a text that has only this is no answer."""
+        return self.weight == _STOP_WEIGHT
+
+
 class Query(Struct, frozen=True):
     """A query, ready to look up.
 
@@ -39,7 +53,7 @@ class Query(Struct, frozen=True):
         marks: The marks of its words, in order.
         written: The keys that every text with the phrase has.
         parts: The keys that a text has if it has every part of every word, in any form, stop words aside.
-        terms: The keys to rank by, each with the letters that show where a simplified text has it.
+        terms: What to rank by, under each key.
     """
 
     text: str
@@ -47,7 +61,7 @@ class Query(Struct, frozen=True):
     marks: bytes
     written: list[int]
     parts: list[int]
-    terms: dict[int, str]
+    terms: dict[int, Term]
 
     @classmethod
     def of(cls, query: str) -> Query:
@@ -57,21 +71,22 @@ class Query(Struct, frozen=True):
         stem = new_stemmer()
         words = words_of(text)
         written = [term for word in words for term in spellings(word)[0]]
-        parts: dict[str, str] = {}
-        extras: list[str] = []
-        for word in [word for word in words if not _is_stop_word(word)] or words:
-            whole, split = spellings(word)
-            parts |= {stem(part): _common_start(part, stem(part)) for part in split}
-            if len(split) > 1:  # A whole identifier counts beside its parts, and a Han character can be a word.
-                extras += _HAN.findall(word) if is_unspaced(word) else whole
-        terms = {term: term for term in extras} | parts
+        subject = [word for word in words if not _is_stop_word(word)] or words
+        parts = {stem(part): _common_start(part, stem(part)) for word in subject for part in spellings(word)[1]}
+        terms = {stem(word.casefold()): Term(word.casefold(), _STOP_WEIGHT) for word in words if word not in subject}
+        terms |= {han: Term(han, _HAN_WEIGHT) for word in subject if len(word) > 2 for han in _HAN.findall(word)}
+        for whole, split in map(spellings, subject):
+            if len(split) > 1:  # An identifier counts as a whole, beside its parts.
+                terms |= {term: Term(term, 1.0) for term in whole}
+        terms |= {term: Term(letters, 1.0) for term, letters in parts.items()}
+        kept = sorted(terms, key=lambda term: (terms[term].weight, len(term)), reverse=True)[:_MOST_TERMS]
         return cls(
             text,
             simplify(text),
             Vocabulary().add(text),
-            [key_of(term) for term in _longest(written)],
-            [key_of(term) for term in _longest(list(terms)) if term in parts],
-            {key_of(term): terms[term] for term in _longest(list(terms))},
+            [key_of(term) for term in sorted(dict.fromkeys(written), key=len, reverse=True)[:_MOST_TERMS]],
+            [key_of(term) for term in kept if term in parts],
+            {key_of(term): terms[term] for term in kept},
         )
 
     @property
@@ -95,7 +110,3 @@ def _common_start(word: str, stem: str) -> str:
     while not word.startswith(start):
         start = start[:-1]
     return start[:-1] if len(start) > 3 and start[-1] in "eiy" else start
-
-
-def _longest(terms: list[str]) -> list[str]:
-    return sorted(dict.fromkeys(terms), key=len, reverse=True)[:_MOST_TERMS]

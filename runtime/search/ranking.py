@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from .bitmaps import Neighbourhoods, Totals, newest_first, spread, without
 from .entries import SHORT, SIZE_CLASSES, SIZE_DIGITS, Trait
-from .query import Query
+from .query import Query, Term
 
 # What a term is worth to an entry, by where it is: two entries before, one before, there, one after, two after.
 _NEARBY = {-2: 0.25, -1: 0.4, 0: 1.0, 1: 0.1, 2: 0.25}
@@ -49,7 +49,7 @@ class Candidate(Struct, frozen=True, gc=False):
 
 
 class _Term(Struct, frozen=True):
-    letters: str
+    asked: Term
     entries: int
     rarity: float
     rarity_in_surroundings: float
@@ -97,14 +97,15 @@ class Ranking:
     def _term(self, key: int) -> _Term:
         entries, total = self._having[key], self._visible.bit_count()
         surroundings = spread(entries, _REACH) & self._visible
-        rarities = _rarity(entries, total), _rarity(surroundings, total)
-        return _Term(self._query.terms[key], entries, *rarities, Neighbourhoods(entries, _REACH))
+        asked = self._query.terms[key]
+        rarities = asked.weight * _rarity(entries, total), asked.weight * _rarity(surroundings, total)
+        return _Term(asked, entries, *rarities, Neighbourhoods(entries, _REACH))
 
     def _eligible(self, terms: list[_Term]) -> int:
         """A name must be there whole. Otherwise one term will do, in the entry or in a question just before it."""
         if self._query.is_name:
             return self._written | reduce(and_, (self._having[key] for key in self._query.parts or self._query.written))
-        matching = reduce(or_, (term.entries for term in terms), 0)
+        matching = reduce(or_, (term.entries for term in terms if not term.asked.is_stop_word), 0)
         answers = (matching & self._having[Trait.ASKS]) << 1 & self._visible
         return matching | without(answers, self._having[Trait.FROM_TOOL])
 
@@ -113,7 +114,7 @@ class Ranking:
 
         Long entries have many terms by chance, so each band of sizes has its own places.
         """
-        weights = [(term.entries, max(round(term.rarity), 1)) for term in terms]
+        weights = [(term.entries, round(2 * term.rarity)) for term in terms]
         totals = Totals([*weights, *((entries | entries << 1, weight) for entries, weight in weights)])
         eligible = self._eligible(terms)
         long = eligible & self._having[Trait.SIZE_8]
@@ -165,7 +166,7 @@ class _Scorer:
             if distances := _DISTANCES[surroundings >> (_REACH - _NEAR) & 0b11111]:
                 score += term.rarity * max([worths[away] * length_factor(away) for away in distances])
             if surroundings >> _REACH & 1:
-                rarities[term.letters] = term.rarity
+                rarities[term.asked.letters] = term.rarity
         role_weight = (
             self._user_weight if self._users.around(entry) else _TOOL_WEIGHT if self._tools.around(entry) else 1.0
         )
