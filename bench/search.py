@@ -175,6 +175,7 @@ async def growth(corpus, sizes):
     kinds = {
         "A question": [question["question"] for question in conversations[0]["questions"][:30]],
         "A common phrase": ["sounds great", "thanks for the support", "my family"] * 5,
+        "Common words, no such phrase": ["you to", "it and I", "great the"] * 5,
         "The rare fact": ["KX_4471", "where is the boathouse key?"] * 5,
     }
     rows = []

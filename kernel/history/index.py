@@ -10,25 +10,27 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
 from msgspec import Struct
 
-from foldline.kernel.stores.base import Head
-from foldline.runtime.errors import FoldlineError
+from foldline.kernel.stores.base import Head, StoreError
 from foldline.runtime.search import bitmaps, segments
 from foldline.runtime.search.batch import Batch
 from foldline.runtime.search.entries import entries_of
 from foldline.runtime.search.pages import ENTRIES_IN_TABLE, MANIFEST, MARKS_IN_PAGE, BadPage, Manifest, Table
+from foldline.runtime.search.query import Query
 
 from .reader import LogReader
 
 _T = TypeVar("_T")
 
 _FRUITLESS_TRIES = 10  # One is enough to mend damage. The rest are for a session that others keep changing.
-_BUILD_BYTES = 8
+_BUILD_BYTES = 8  # Of the log's digest when a build began, which name that build.
+_RUN = 16  # Neighbouring entries whose marks are looked through together.
 
 # Searches of one session in this process take turns to index it, since all but the first would work for nothing.
 _indexing: WeakValueDictionary[tuple[int, str], anyio.Lock] = WeakValueDictionary()
@@ -76,7 +78,7 @@ async def with_index(log: LogReader, use: Callable[[Index], Awaitable[_T]]) -> _
         except BadPage:
             assert index is not None
             await index.discard()
-    raise FoldlineError(f"The search index of session {log.session_id!r} keeps changing or being lost. Try again.")
+    raise StoreError(f"The search index of session {log.session_id!r} keeps changing or being lost. Try again.")
 
 
 class Index:
@@ -154,24 +156,31 @@ class Index:
     async def places(self, entries: Sequence[int]) -> list[Place]:
         """Where each of `entries` is."""
         await self._load_tables(entry // ENTRIES_IN_TABLE for entry in entries)
-        rows = ((self._tables[entry // ENTRIES_IN_TABLE], entry % ENTRIES_IN_TABLE) for entry in entries)
-        return [Place(table.seqs[row], table.starts[row], *table.bounds[row : row + 2]) for table, row in rows]
+        return [self._place(entry) for entry in entries]
 
-    async def marks(self, places: Sequence[Place]) -> tuple[list[bytes], int]:
-        """The marks of each entry, and how many pages it took to get them."""
-        spans = [
-            range(place.first_mark // MARKS_IN_PAGE, (place.stop_mark - 1) // MARKS_IN_PAGE + 1) for place in places
-        ]
-        numbers = {number for span in spans for number in span}
+    def _place(self, entry: int) -> Place:
+        table, row = self._tables[entry // ENTRIES_IN_TABLE], entry % ENTRIES_IN_TABLE
+        return Place(table.seqs[row], table.starts[row], *table.bounds[row : row + 2])
+
+    async def in_order(self, entries: Sequence[int], query: Query) -> tuple[list[tuple[Place, bytes]], int]:
+        """Those of `entries` whose marks may have the phrase, with the marks, and how many pages were read."""
+        await self._load_tables({entry // ENTRIES_IN_TABLE for entry in entries})
+        runs = [self._run(list(run)) for _, run in groupby(entries, lambda entry: entry // _RUN)]
+        numbers = {number for _, start, stop in runs for number in _mark_pages(start, stop)}
         stored = await self._read(self.manifest.mark_page(number).key for number in numbers)
         pages = {number: self.manifest.marks_in(stored, number) for number in numbers}
-        marks = []
-        for place, span in zip(places, spans, strict=True):
-            origin = span.start * MARKS_IN_PAGE
-            marks.append(
-                b"".join([pages[number] for number in span])[place.first_mark - origin : place.stop_mark - origin]
-            )
-        return marks, len(pages)
+
+        def marks(start: int, stop: int) -> bytes:
+            skipped = start % MARKS_IN_PAGE
+            return b"".join([pages[number] for number in _mark_pages(start, stop)])[skipped : skipped + stop - start]
+
+        # Most runs have no such entry, and one look at all their marks shows it.
+        places = [self._place(entry) for run, *span in runs if query.may_be_in(marks(*span)) for entry in run]
+        marked = ((place, marks(place.first_mark, place.stop_mark)) for place in places)
+        return [(place, its_marks) for place, its_marks in marked if query.may_be_in(its_marks)], len(pages)
+
+    def _run(self, entries: list[int]) -> tuple[list[int], int, int]:
+        return entries, self._place(min(entries)).first_mark, self._place(max(entries)).stop_mark
 
     async def entries_outside(self, hidden: Sequence[range]) -> int:
         """The entries, as a bitmap, whose events are in none of these ranges of `seq`."""
@@ -188,3 +197,7 @@ class Index:
         for seqs in hidden:
             visible = bitmaps.without(visible, bitmaps.between(entry_at[seqs.start], entry_at[seqs.stop]))
         return visible
+
+
+def _mark_pages(start: int, stop: int) -> range:
+    return range(start // MARKS_IN_PAGE, (stop - 1) // MARKS_IN_PAGE + 1)

@@ -7,17 +7,19 @@ those that score highest. Only these are read from the log, and their text decid
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import islice
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 from foldline.runtime.log.events import Message
-from foldline.runtime.search.entries import ENTRY_LENGTH
+from foldline.runtime.search.entries import ENTRY_LENGTH, SHORT
 from foldline.runtime.search.passage import Exactness, best_match
 from foldline.runtime.search.query import Query
 from foldline.runtime.search.ranking import Candidate, Ranking, keys_for
+from foldline.runtime.search.terms import MARK_BYTES
 from foldline.runtime.view.text import plain_text, role_of, speaker_of
 
 from .index import Index, Place, off_the_loop, with_index
@@ -25,11 +27,14 @@ from .reader import LogReader
 
 _SPARE = 20  # Messages that are read beyond the hits asked for, since their text may change their order.
 _BYTES_AT_ONCE = 1_000_000  # Candidates are judged, and let go, whenever so much has been read.
+_MOST_COPIES = 60  # That are passed over in the hope of something different.
 
-# Entries that have all of a phrase's words are checked for their order, in rounds, until either limit is reached.
-_ROUND = 256
-_MOST_ROUNDS = 80
-_MOST_MARK_PAGES = 1000  # Some four million words.
+# Entries that have all of a phrase's words are checked for their order, in growing rounds, up to either limit.
+_MOST_CHECKED = 4000
+_MOST_MARK_PAGES = 120  # About half a million words.
+_LARGEST_ROUND = 125
+
+_T = TypeVar("_T")
 
 
 class Hit(Struct, frozen=True, gc=False):
@@ -121,6 +126,35 @@ class _Found(Struct, frozen=True, gc=False):
         return self.exactness, score, self.hit.role == "user", self.hit.seq
 
 
+class _Choice(Generic[_T]):
+    """Takes the first `wanted` messages that it is offered, but copies of earlier ones only to make up the number.
+
+    Agents read the same file and get the same error many times, and the copies would crowd out all else.
+    """
+
+    def __init__(self, wanted: int) -> None:
+        self.wanted = wanted
+        self._seqs: set[int] = set()
+        self._originals: dict[Hashable, _T] = {}
+        self._copies: list[_T] = []
+
+    def offer(self, seq: int, likeness: Hashable, candidate: _T) -> None:
+        if seq in self._seqs:
+            return
+        self._seqs.add(seq)
+        if likeness in self._originals:
+            self._copies.append(candidate)
+        else:
+            self._originals[likeness] = candidate
+
+    @property
+    def is_made(self) -> bool:
+        return len(self._originals) >= self.wanted or len(self._copies) >= self.wanted + _MOST_COPIES
+
+    def chosen(self) -> list[_T]:
+        return [*self._originals.values(), *self._copies][: self.wanted]
+
+
 class _Search:
     """One search. The number of events that it reads does not depend on the log's length."""
 
@@ -139,34 +173,35 @@ class _Search:
         return self._hits()
 
     async def _likely_phrases(self) -> list[Place]:
-        """Entries that have the query's words in its order, going by their marks. One for each message."""
-        entries, wanted = self._ranking.with_every_word(), self._limit + _SPARE
-        likely: dict[int, Place] = {}
-        pages_read = 0
-        for size in [wanted, *[_ROUND] * _MOST_ROUNDS]:
-            places = await self._index.places(list(islice(entries, size)))
-            marks, pages = await self._index.marks(places)
-            for place, its_marks in zip(places, marks, strict=True):
-                if self._query.may_be_in(its_marks):
-                    likely[place.seq] = place  # Of a long message's entries, the earliest comes last.
-            pages_read += pages
-            if len(places) < size or len(likely) > self._limit + _SPARE // 2 or pages_read >= _MOST_MARK_PAGES:
+        """Entries that have the query's words in its order, going by their marks."""
+        entries, choice = self._ranking.with_every_word(), _Choice[Place](self._limit + _SPARE)
+        size, checked, pages_read = choice.wanted, 0, 0
+        while checked < self._limit + _MOST_CHECKED and pages_read < self._limit + _MOST_MARK_PAGES:
+            some = list(islice(entries, size))
+            likely, pages = await self._index.in_order(some, self._query)
+            for place, marks in likely:
+                choice.offer(place.seq, hash(marks), place)
+            if len(some) < size or choice.is_made:
                 break
-        return list(likely.values())[:wanted]
+            checked, pages_read = checked + size, pages_read + pages
+            size = min(2 * size, _LARGEST_ROUND)
+        return choice.chosen()
 
     async def _highest_scores(self) -> list[tuple[Place, Candidate]]:
         """The best entry of each of the best messages that have not been found yet."""
-        wanted = self._limit + _SPARE
-        candidates = await off_the_loop(self._ranking.best, wanted)
-        best: dict[int, tuple[Place, Candidate]] = {}
-        for start in range(0, len(candidates), wanted):
-            some = candidates[start : start + wanted]
+        choice = _Choice[tuple[Place, Candidate]](self._limit + _SPARE - len(self._found))
+        candidates = await off_the_loop(self._ranking.best, self._limit + _SPARE)
+        for start in range(0, len(candidates), choice.wanted):
+            some = candidates[start : start + choice.wanted]
             for place, candidate in zip(await self._index.places([one.entry for one in some]), some, strict=True):
+                words = (place.stop_mark - place.first_mark) // MARK_BYTES
+                # Two entries that are not short seldom have the same length and terms unless one is a copy.
+                likeness = (words, *candidate.rarities) if words > SHORT else place.seq
                 if place.seq not in self._found:
-                    best.setdefault(place.seq, (place, candidate))
-            if len(best) + len(self._found) >= wanted:
+                    choice.offer(place.seq, likeness, (place, candidate))
+            if choice.is_made:
                 break
-        return list(best.values())[:wanted]
+        return choice.chosen()
 
     async def _read(self, candidates: Sequence[tuple[Place, Candidate | None]]) -> None:
         """Judge each by its text. One with no score is a hit only if it has the whole phrase."""

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from foldline.runtime.log.content import clean
 
-from .terms import JOINED, UNSPACED, Vocabulary, is_unspaced, key_of, new_stemmer, simplify, spellings, words_of
+from .terms import JOINED, UNSPACED, Vocabulary, key_of, new_stemmer, simplify, spellings, words_of
 
 LONGEST_QUERY = 1000  # Characters. The rest is ignored.
 _MOST_TERMS = 48  # Terms of each kind that are looked up. Long words tend to be rare, so those are kept.

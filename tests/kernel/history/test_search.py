@@ -158,6 +158,18 @@ async def test_common_words_find_the_one_old_message_that_has_them_together(log)
     assert await found(log, "blue doors", 1) == [1]
 
 
+async def test_copies_of_one_message_do_not_crowd_out_another(log):
+    text = "the KX_9 build failed " + "again and " * 30
+    await write(log, says("KX_9 was a build that nobody " + "wanted " * 90), *CHATTER, *[says(text)] * 70)
+    assert await found(log, "KX_9", 2) == [91, 1]
+    assert (await found(log, "failed builds", 2))[1] == 1
+
+
+async def test_a_label_that_looks_like_a_stop_word_still_counts(log):
+    await write(log, says("plan A was dropped"), *CHATTER, says("plan B was dropped"), *CHATTER)
+    assert await found(log, "who dropped plan A?") == [1, 22]
+
+
 async def test_a_phrase_is_found_across_a_line_break(log):
     await write(log, says("do not\n    deploy on Friday"), asks("Friday: deploy, do not wait on it"))
     assert await found(log, "do not deploy on Friday") == [1, 2]
