@@ -5,27 +5,27 @@ import json
 
 import httpx
 
+from foldline import runtime as rt
 from foldline.providers import classify_error
-from foldline.runtime import AssistantMessage, Limits, Media, ProviderError, Text, TextDelta, ToolCall, Usage
 
 ROLES = {"user_message": "user", "assistant_message": "assistant", "tool_result": "tool"}
 
 
-def to_wire(message):
-    images = [base64.b64encode(part.data).decode() for part in message.parts if isinstance(part, Media)]
-    made = [part for part in message.parts if isinstance(part, ToolCall)]
+def to_wire(message: rt.Message) -> dict[str, object]:
+    images = [base64.b64encode(part.data).decode() for part in message.parts if isinstance(part, rt.Media)]
+    made = [part for part in message.parts if isinstance(part, rt.ToolCall)]
     calls = [{"function": {"name": call.name, "arguments": json.loads(call.arguments)}} for call in made]
     return {"role": ROLES[message.type], "content": message.text, "images": images, "tool_calls": calls}
 
 
 class Ollama:
-    def __init__(self, model, window, url="http://127.0.0.1:11434/api/chat"):
-        self.name, self.model, self.window, self.url = f"ollama/{model}", model, window, url
+    def __init__(self, model: str, window: int, url: str = "http://127.0.0.1:11434/api/chat") -> None:
+        self.name, self.model, self.vendor, self.window, self.url = f"ollama/{model}", model, "ollama", window, url
 
-    async def limits(self):
-        return Limits(self.window)
+    async def limits(self) -> rt.Limits:
+        return rt.Limits(self.window)
 
-    async def generate(self, request, emit):
+    async def generate(self, request: rt.Request, emit: rt.Emit) -> rt.AssistantMessage:
         specs = request.tools
         tools = [{"name": t.name, "description": t.description, "parameters": json.loads(t.schema)} for t in specs]
         body = {
@@ -35,7 +35,7 @@ class Ollama:
             "options": {"num_ctx": self.window, "num_predict": request.max_output_tokens or -1},
             "truncate": False,  # Refuse a prompt that is too long, so that the kernel folds.
         }
-        text, calls, rest = "", [], b""
+        text, calls, rest = "", list[rt.ToolCall](), b""
         try:
             async with httpx.AsyncClient(timeout=300) as http, http.stream("POST", self.url, json=body) as reply:
                 if reply.is_error:
@@ -45,14 +45,14 @@ class Ollama:
                     for chunk in map(json.loads, lines):
                         if "error" in chunk:
                             raise classify_error(200, json.dumps(chunk))
-                        emit(TextDelta(chunk["message"]["content"]))
+                        emit(rt.TextDelta(chunk["message"]["content"]))
                         text += chunk["message"]["content"]
                         for call in (it["function"] for it in chunk["message"].get("tool_calls", ())):
-                            calls.append(ToolCall(f"call_{len(calls)}", call["name"], json.dumps(call["arguments"])))
+                            calls.append(rt.ToolCall(f"call_{len(calls)}", call["name"], json.dumps(call["arguments"])))
                         if chunk["done"]:
-                            usage = Usage(chunk["prompt_eval_count"], chunk["eval_count"])
-                            finish = "length" if chunk["done_reason"] == "length" else "stop"
-                            return AssistantMessage((Text(text), *calls), usage, finish)
+                            usage = rt.Usage(chunk["prompt_eval_count"], chunk["eval_count"])
+                            was_cut = chunk["done_reason"] == "length"
+                            return rt.AssistantMessage((rt.Text(text), *calls), usage, "length" if was_cut else "stop")
         except httpx.TransportError as error:
-            raise ProviderError(f"{self.name}: {error!r}", "connection") from error
-        raise ProviderError(f"{self.name}: the stream was cut.", "connection")
+            raise rt.ProviderError(f"{self.name}: {error!r}", "connection") from error
+        raise rt.ProviderError(f"{self.name}: the stream was cut.", "connection")

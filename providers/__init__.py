@@ -11,6 +11,7 @@ from .fallback import Fallback
 from .http.reader import ErrorEvent, StreamReader
 from .openai_chat.provider import OpenAIChat
 from .openai_responses.provider import OpenAIResponses
+from .pydantic_ai.provider import PydanticAI
 from .registry import from_name
 from .scripted import ScriptedProvider
 
@@ -21,6 +22,7 @@ __all__ = [
     "HTTPProvider",
     "OpenAIChat",
     "OpenAIResponses",
+    "PydanticAI",
     "ScriptedProvider",
     "StreamReader",
     "classify_error",

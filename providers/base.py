@@ -183,6 +183,8 @@ class HTTPProvider(ABC):
         """
         if self._limits is None:
             served = Served(self._window) if self._window else await self._discover()
+            if served.advice and not self._window:  # Another session may have found the same meanwhile.
+                _logger.warning("%s", served.advice)
             self._window = served.window
             cap = self._cap or self._default_cap(served)
             self._limits = Limits(served.window, cap, price_step=self._profile.price_step)

@@ -93,6 +93,7 @@ async def _ask_with_tool(provider: Provider, messages: Sequence[Message]) -> Ass
 
 
 async def states_its_limits(provider: Provider) -> None:
+    """It has a name, and limits that make sense and stay the same."""
     limits = await provider.limits()
     _require(provider.name and isinstance(provider.name, str), "name must be a string that is not empty.")
     _require(limits.context_window > (limits.max_output_tokens or 0), "The window must be larger than the output cap.")
@@ -100,12 +101,14 @@ async def states_its_limits(provider: Provider) -> None:
 
 
 async def streams_text(provider: Provider) -> None:
+    """Its deltas add up to the reply, which reports its usage."""
     reply = await _ask(provider, Request([_user('Say hello. Ignore this: "\\ \u2028 é 日本語 🙂')], "Be brief."))
     _require(reply.text, "The reply has no text.")
     _require(reply.usage.input_tokens and reply.usage.output_tokens, "The reply must report its usage.")
 
 
 async def calls_a_tool(provider: Provider) -> None:
+    """It passes on a call, and sends the result in a request that shares the memo."""
     request = Request([*_forecasts(), _user("Weather in Paris?")], tools=[_WEATHER])
     reply = await _ask(provider, request)
     _require(reply.calls and reply.finish == "stop", "Asked for the weather, the model made no whole tool call.")
@@ -119,6 +122,7 @@ async def calls_a_tool(provider: Provider) -> None:
 
 
 async def takes_every_order_of_messages(provider: Provider) -> None:
+    """It takes neighbouring messages of one role, empty and failed results, and steering after a result."""
     await _ask_with_tool(
         provider,
         [
@@ -134,17 +138,20 @@ async def takes_every_order_of_messages(provider: Provider) -> None:
 
 
 async def takes_images(provider: Provider) -> None:
+    """It takes an image from the user and from a tool."""
     await _ask(provider, Request([_user("Name this colour.", _picture())]))
     results = [_told("Oslo", _picture()), _told("Rome", "A map:", _picture())]
     await _ask_with_tool(provider, [_user("Describe both maps."), _asked("Oslo", "Rome"), *results])
 
 
 async def reports_a_reply_cut_off(provider: Provider) -> None:
+    """A reply that reaches the cap finishes as `length`."""
     reply = await _ask(provider, Request([_user("Tell me a long story about the sea.")], max_output_tokens=16))
     _require(reply.finish == "length", f"A reply that the cap cut off must finish as 'length', not {reply.finish!r}.")
 
 
 async def reports_an_overflow(provider: Provider) -> None:
+    """A request that is too long raises an error that makes the kernel fold."""
     words = (await provider.limits()).context_window * 3 // 2
     try:
         await _ask(provider, Request([_user("a b " * (words // 2))]))
@@ -155,18 +162,21 @@ async def reports_an_overflow(provider: Provider) -> None:
 
 
 async def survives_cancellation(provider: Provider) -> None:
+    """It works after a call was cancelled mid-stream."""
     with anyio.CancelScope() as scope:
         await provider.generate(Request([_user("Say hello.")]), lambda delta: scope.cancel())
     await streams_text(provider)
 
 
 async def serves_several_sessions_at_once(provider: Provider) -> None:
+    """Calls that overlap do not disturb each other."""
     async with anyio.create_task_group() as group:
         for _ in range(3):
             group.start_soon(streams_text, provider)
 
 
 async def works_after_closing(provider: Provider) -> None:
+    """It works again after `aclose`."""
     await streams_text(provider)
     await _close(provider)
     await streams_text(provider)
@@ -196,7 +206,16 @@ CHECKS: tuple[Check, ...] = (
 
 
 async def check_provider(provider: Provider, *, skip: Collection[str] = ()) -> None:
-    """Run every check that `skip` does not name, then raise one `ConformanceError` that lists the failures."""
+    """Run the checks, and close the provider afterwards, even if cancelled.
+
+    Args:
+        provider: The provider to check.
+        skip: The names of checks to leave out, such as `takes_images`.
+
+    Raises:
+        ConformanceError: Some checks failed. It lists them all.
+        ValueError: `skip` names no check.
+    """
     if unknown := set(skip) - {check.__name__ for check in CHECKS}:
         raise ValueError(f"No check is named {min(unknown)!r}.")
     failures = []
@@ -208,7 +227,8 @@ async def check_provider(provider: Provider, *, skip: Collection[str] = ()) -> N
             except* Exception as errors:
                 failures.append(f"{check.__name__}: {type(errors.exceptions[0]).__name__}: {errors.exceptions[0]}")
     finally:
-        await _close(provider)
+        with anyio.CancelScope(shield=True):
+            await _close(provider)
     _require(not failures, "\n".join([f"{provider.name} failed these checks:", *failures]))
 
 

@@ -13,7 +13,8 @@ from foldline.runtime.errors import ProviderError
 from foldline.runtime.log.content import Opaque, Thinking
 from foldline.runtime.log.events import AssistantMessage, Message
 from foldline.runtime.provider import Emit, Limits, Provider, Request, model_name
-from foldline.runtime.updates import Delta, TextReset
+
+from .retractable import Retractable
 
 T = TypeVar("T")
 
@@ -137,16 +138,10 @@ class Fallback:
         Raises:
             ProviderError: The last provider's error, or one that is no outage.
         """
-        spoke = False
-
-        def speak(delta: Delta) -> None:
-            nonlocal spoke
-            spoke = not isinstance(delta, TextReset)
-            emit(delta)
+        speak = Retractable(emit)
 
         async def ask(provider: Provider) -> AssistantMessage:
-            if spoke:
-                speak(TextReset())
+            speak.retract()
             return await provider.generate(_fitted(request, provider.name, await provider.limits()), speak)
 
         provider, reply = await self._first_to(ask)
@@ -175,7 +170,7 @@ def _fitted(request: Request, name: str, limits: Limits) -> Request:
     """`request` with no other provider's state, and with a cap that this one takes."""
     if request.native and request.native.origin != name:
         raise ProviderError(f"{name} cannot read the history that {request.native.origin} compacted.", "thinking")
-    messages = [own for message in request.messages if (own := _own_parts(message, name)).parts]
+    messages = [own for message in request.messages if (own := _own_parts(message, name)).parts or own is message]
     cap = request.max_output_tokens and min(
         request.max_output_tokens, limits.max_output_tokens or limits.context_window
     )

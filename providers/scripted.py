@@ -20,16 +20,27 @@ Reply = str | ReplyPart | Sequence[str | ReplyPart] | AssistantMessage | Excepti
 Script = Iterable[Reply] | Callable[[Request], Reply | Awaitable[Reply]]
 
 _WORD = re.compile(r"\s*\S+|\s+")
-_FRAME_TOKENS = 3
-_MEDIA_TOKENS = 765
+_FRAME_TOKENS = 3  # What OpenAI counts around each message.
+_MEDIA_TOKENS = 765  # What OpenAI counts for an image of 1,024 by 1,024 pixels.
 
 
 class ScriptedProvider:
-    """Replies from `script`: a list of replies, or a function, sync or async, from the `Request` to a reply.
+    """A model that needs no server, and says what its script says.
 
-    A reply is a string, a `ToolCall`, a list of parts, an `AssistantMessage`, or an exception to raise. A request that
-    is too long for the window is refused, as a server would refuse it, and uses up no reply. `requests` holds every
-    request that was made, refused or not.
+    A request that is too long for the window is refused, as a server would refuse it, and uses up no reply.
+
+    Args:
+        script: A list of replies, or a function, sync or async, from the `Request` to a reply. A reply is a string, a
+            `ToolCall`, a list of parts, an `AssistantMessage`, or an exception to raise.
+        name: The provider's name, and its model's.
+        context_window: The tokens that input and output share.
+        max_output_tokens: The output cap that `limits` states. Replies are not cut to it.
+
+    Attributes:
+        requests: Every request that was made, refused or not.
+
+    Raises:
+        TypeError: `script` is a single string.
     """
 
     vendor = "scripted"
@@ -50,9 +61,15 @@ class ScriptedProvider:
         self._limits = Limits(context_window, max_output_tokens)
 
     async def limits(self) -> Limits:
+        """The window and cap that it was given."""
         return self._limits
 
     async def generate(self, request: Request, emit: Emit) -> AssistantMessage:
+        """Stream the next reply word by word, and return it. If cancelled before that, it uses up no reply.
+
+        Raises:
+            ProviderError: The request does not fit the window, or the script has run out.
+        """
         self.requests.append(structs.replace(request, messages=list(request.messages)))
         await anyio.lowlevel.checkpoint()
         prompt = self._admit(request)
@@ -97,6 +114,7 @@ class ScriptedProvider:
 
 
 def as_message(reply: Reply) -> AssistantMessage:
+    """A script's reply as a message. One that is an exception is raised."""
     match reply:
         case Exception():
             raise reply

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
@@ -25,15 +24,15 @@ _WINDOW_KEYS = (
 
 _OLLAMA_DEFAULT = 4096
 _OLLAMA_ADVICE = (
-    "Ollama serves %s with a window of only %d tokens, so sessions will fold very often. "
+    "Ollama serves {} with a window of only {:,} tokens, so sessions will fold very often. "
     "To raise it, restart Ollama with OLLAMA_CONTEXT_LENGTH set, for example to 32768."
 )
-_logger = logging.getLogger("foldline")
 
 
 class Served(NamedTuple):
     window: int
     max_output_tokens: int | None = None
+    advice: str = ""  # What the user should be told about it.
 
 
 async def ask_server(endpoint: Endpoint, vendor: str, model: str) -> Served | None:
@@ -43,7 +42,7 @@ async def ask_server(endpoint: Endpoint, vendor: str, model: str) -> Served | No
             await _page(endpoint, "../api/generate", msgspec.json.encode({"model": model, "stream": False}))
             served = _stated(_find(await _page(endpoint, "../api/ps"), model))
             if served and served.window <= _OLLAMA_DEFAULT:
-                _logger.warning(_OLLAMA_ADVICE, model, served.window)
+                return served._replace(advice=_OLLAMA_ADVICE.format(model, served.window))
             return served
         case "lmstudio":
             return _stated(_find(await _page(endpoint, "../api/v0/models"), model), ("loaded_context_length",))

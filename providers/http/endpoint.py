@@ -15,9 +15,9 @@ import msgspec
 
 from foldline.providers.errors.classify import classify_error
 from foldline.providers.errors.retry import wait_before_retry
+from foldline.providers.retractable import Retractable
 from foldline.runtime.errors import ErrorKind, ProviderError
 from foldline.runtime.provider import Emit
-from foldline.runtime.updates import Delta, TextReset
 
 from .connections import FAILURES, SILENCE, Answer, Connections, UploadCut, UsersClient
 from .credentials import Credentials
@@ -66,12 +66,7 @@ class Endpoint:
         emit: Emit,
     ) -> StreamReader:
         """Feed the reply's events to a reader from `start`, a new one for each attempt. Return the one that ended."""
-        spoke = False
-
-        def speak(delta: Delta) -> None:
-            nonlocal spoke
-            spoke = not isinstance(delta, TextReset)
-            emit(delta)
+        speak = Retractable(emit)
 
         async def read(answer: Answer) -> StreamReader:
             reader = start()
@@ -79,8 +74,7 @@ class Endpoint:
                 try:
                     await self._body_of(answer).feed(reader, speak)
                 except Exception:
-                    if spoke:
-                        speak(TextReset())
+                    speak.retract()
                     raise
             elif not reader.salvage(text := await self._text_of(answer)):
                 raise _unexpected(answer, text, "an event stream")
@@ -117,7 +111,10 @@ class Endpoint:
                 signed = await self._credentials.headers() | fields
                 async with self._sender.send(self._url(path), signed, body) as answer:
                     advice = None if answer.succeeded else answer.headers.get("x-should-retry")
-                    return await read(answer)
+                    try:
+                        return await read(answer)
+                    except ProviderError as refusal:  # Leaving the block in the normal way keeps the connection.
+                        error = refusal
             except (ProviderError, Stalled, *FAILURES) as raised:
                 error = self._explain(raised, attempt)
             if error.status == 401 and may_renew:  # The token may have expired on its way.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
@@ -81,16 +82,18 @@ class ResponseBody:
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         size, limit = 0, MAX_RESPONSE_BYTES if self._answer.succeeded else _MAX_ERROR_BYTES
-        progressed_at, chunk = anyio.current_time(), b""
+        deadline, chunk = math.inf, b""
         async for chunk in self._answer.chunks:
             if (size := size + len(chunk)) > limit:
                 raise ProviderError(f"The server's response is longer than the limit of {limit >> 20} MiB.")
             self._progressed = False
             yield chunk
             if self._progressed:
-                progressed_at = anyio.current_time()
-            elif anyio.current_time() - progressed_at > self._idle_timeout:
+                deadline = math.inf
+            elif (now := anyio.current_time()) > deadline:
                 raise Stalled
+            else:  # It counts from the first keep-alive, so that a flowing reply never reads the clock.
+                deadline = min(deadline, now + self._idle_timeout)
         if not chunk.endswith(b"\n\n"):
             yield b"\n\n"  # Some servers leave out the blank line that ends their last event.
 

@@ -8,10 +8,10 @@ from msgspec import structs
 from foldline.providers import OpenAIChat
 from foldline.providers.conformance import ConformanceError, check_provider
 from foldline.providers.scripted import as_message
-from foldline.runtime import ProviderError, TextDelta
-from support.fake_calls import obliging
+from foldline.runtime import ModelSettings, ProviderError, TextDelta
+from support.fake_calls import ask, obliging, shown
 from support.fake_chat import FakeChat
-from support.fake_server import FakeServer, Response, require, weigh
+from support.fake_server import FakeServer, Response, Stream, require, sse, weigh
 
 pytestmark = pytest.mark.anyio
 ROOT = Path(__file__).parents[2]
@@ -93,3 +93,19 @@ async def test_the_example_provider_conforms_and_is_the_one_in_the_docs():
         await check_provider(example.Ollama("qwen3", 4000, fake.url.replace("/v1", "/api/chat")))
     assert len(path.read_text().splitlines()) < 60
     assert path.read_text() in (ROOT / "docs/custom-provider.md").read_text()
+
+
+async def test_the_subclass_in_the_docs_gets_retries_pooling_and_settings(waits):
+    class FakeTalk(FakeServer):
+        def post(self, path, headers, body):
+            return self.script(body)
+
+    page, names = (ROOT / "docs/custom-provider.md").read_text(), {}
+    exec(page.split("```python")[1].partition("```")[0], names)
+    events = [sse({"token": "H"}), sse({"token": "i"}), sse({"done": {"read": 5, "written": 2}})]
+    with FakeTalk([Response(503), Stream([events[0], sse({"error": "Overloaded"})]), Stream(events)]) as fake:
+        provider, settings = names["Talk"]("talk-1", base_url=fake.url), ModelSettings(temperature=0)
+        reply = await ask(provider, settings=settings, deltas=(deltas := []))
+    assert (reply.text, shown(deltas), reply.usage.input_tokens, len(fake.sockets)) == ("Hi", "Hi", 5, 1)
+    turns = [{"kind": "user_message", "text": "Hello"}]
+    assert fake.requests == [{"turns": turns, "model": "talk-1", "temperature": 0, "stream": True}] * 3

@@ -323,3 +323,31 @@ async def test_a_malformed_proxy_setting_is_named_and_not_quoted(monkeypatch):
         error = await failure(fake.provider(context_window=1000))
     assert "HTTP_PROXY" in str(error) and "hunter2" not in str(error)
     assert error.__suppress_context__
+
+
+@pytest.mark.parametrize(
+    "keep_alive",
+    [b": PROCESSING\n\n", sse({"type": "ping"}), b'data: {"choices":[{"delta":{"content":""}}]}\n\n', b"\n"],
+)
+async def test_keep_alives_do_not_put_off_the_idle_timeout_but_tokens_do(keep_alive, monkeypatch):
+    clock, real_time = [0], anyio.current_time
+    monkeypatch.setattr(anyio, "current_time", lambda: real_time() + clock[0])
+
+    async def served(*chunks):
+        async def slowly():
+            for chunk in chunks:
+                clock[0] += 40
+                yield chunk
+
+        answer = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=slowly())
+        client = httpx.AsyncClient(transport=httpx.MockTransport(lambda request: answer))
+        return await ask(OpenAIChat("m", base_url="http://x.test", http_client=client, max_retries=0))
+
+    assert (await served(*[HI, keep_alive] * 10, END)).text == "Hi" * 10
+    with pytest.raises(ProviderError, match="idle_timeout="):
+        await served(HI, *[keep_alive] * 10, END)
+
+
+async def test_a_last_event_with_no_blank_line_after_it_is_read():
+    with FakeChat([Stream([HI, b'data: {"choices":[{"finish_reason":"stop"}]}'])]) as fake:
+        assert (await ask(fake.provider(max_retries=0))).text == "Hi"

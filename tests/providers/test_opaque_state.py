@@ -5,11 +5,11 @@ import json
 import pytest
 from msgspec import structs
 
-from foldline.runtime import Media, Opaque, ProviderError, Request, Text, Thinking, ThinkingDelta, ToolCall
+from foldline.runtime import Media, Opaque, ProviderError, Request, Text, Thinking, ThinkingDelta, ToolCall, Usage
 from support.fake_anthropic import SUMMARY, FakeAnthropic
 from support.fake_calls import CALL, LOOKUP, PDF, PICTURE, ask, assistant, result, user
 from support.fake_responses import FakeResponses
-from support.fake_server import Response, require
+from support.fake_server import Response, Stream, require, sse
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 both = pytest.mark.parametrize("server", [FakeResponses, FakeAnthropic])
@@ -172,3 +172,80 @@ async def test_media_that_a_server_refuses_fails_its_own_turn_and_no_later_one(f
             history.append(user("Never mind."))
             history.append(await ask(provider, *history, memo=memo))
     assert len(fake.refusals) == 2
+
+
+def message_stream(*blocks, start=None, end=None, usage=None):
+    events = [{"type": "message_start", "message": {"id": "msg_1", "content": [], **(start or {})}}]
+    for index, (block, *deltas) in enumerate(blocks):
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+    events += [{"type": "message_delta", "delta": end or {}, "usage": usage}, {"type": "message_stop"}]
+    return Stream(list(map(sse, events)))
+
+
+CODE = {"type": "server_tool_use", "id": "srv_1", "name": "code_execution", "input": {"code": "lookup()"}}
+CALLER = {"type": "code_execution_20250825", "tool_id": "srv_1"}
+
+
+def called_by_code(id):
+    return {"type": "tool_use", "id": id, "name": "lookup", "input": {"query": id}, "caller": CALLER}
+
+
+async def test_calls_that_claudes_code_makes_go_back_with_their_caller_and_container():
+    first = message_stream([CODE], [called_by_code("a")], end={"container": {"id": "box"}})
+    second = message_stream(start={"content": [called_by_code("b")], "stop_reason": "tool_use"})
+    history, memo = [user("Hello")], {}
+    with FakeAnthropic([first, second]) as fake:
+        provider = fake.provider()
+        for _ in range(2):
+            history.append(await ask(provider, *history, memo=memo))
+            history.append(result(history[-1].calls[0], "Found"))
+        await ask(provider, *history, memo=memo)
+        await ask(provider, *(stripped(it) if hasattr(it, "calls") else it for it in history))
+    *_, whole, folded = fake.requests
+    assert (whole["container"], whole["messages"][3]["content"]) == ("box", [called_by_code("b")])
+    assert "container" not in folded and fake.refusals == []
+
+
+async def test_a_container_that_has_expired_is_reported_as_state_to_drop():
+    first = message_stream([{"type": "text", "text": "Done."}], start={"container": {"id": "box"}})
+    with FakeAnthropic([first, Response(404, {"error": {"message": "Container not found."}})]) as fake:
+        reply = await ask(fake.provider())
+        with pytest.raises(ProviderError) as raised:
+            await ask(fake.provider(), user("Hello"), reply, user("More"))
+    assert raised.value.kind == "thinking"
+
+
+async def test_a_compaction_within_a_reply_keeps_its_state_and_its_tokens():
+    state = {"content": "So far.", "encrypted_content": "sealed"}
+    usage = {"input_tokens": 9, "iterations": [{"type": "compaction", "input_tokens": 500, "output_tokens": 40}]}
+    stream = message_stream([{"type": "compaction"}, {"type": "compaction_delta", **state}], usage=usage)
+    with FakeAnthropic([stream]) as fake:
+        reply = await ask(fake.provider())
+    assert json.loads(reply.parts[0].data) == {"type": "compaction", **state}
+    assert reply.usage == Usage(9, summarizer_input_tokens=500, summarizer_output_tokens=40)
+
+
+async def test_cache_writes_that_last_an_hour_are_counted_apart():
+    usage = {"cache_creation_input_tokens": 30, "cache_creation": {"ephemeral_1h_input_tokens": 20}}
+    with FakeAnthropic([message_stream(start={"usage": usage})]) as fake:
+        assert (await ask(fake.provider())).usage == Usage(30, cache_write_tokens=30, cache_write_1h_tokens=20)
+
+
+async def test_phase_and_namespace_go_back_even_without_the_reasoning():
+    labelled = [Text("Looking.", '{"phase":"commentary"}'), structs.replace(CALL, labels='{"namespace":"sea"}')]
+    with FakeResponses([[Thinking("Hmm."), *labelled]]) as fake:
+        reply = await ask(fake.provider())
+        await ask(fake.provider(), user("Hello"), stripped(reply), result(CALL, "Found"))
+        for bare in (assistant("Looking.", labelled[1]), assistant(labelled[0], CALL)):
+            with pytest.raises(ProviderError, match="sent back without its"):
+                await ask(fake.provider(), user("Hello"), bare, result(CALL, "Found"))
+
+
+async def test_a_call_that_a_program_made_and_its_result_both_name_that_program():
+    caller = {"type": "program", "caller_id": "prog_1"}
+    call = {"type": "function_call", "call_id": CALL.id, "name": "lookup", "arguments": "{}", "caller": caller}
+    output = [{"type": "program", "call_id": "prog_1"}, call]
+    with FakeResponses([Stream([sse({"type": "response.completed", "response": {"output": output}})])]) as fake:
+        await ask(fake.provider(), user("Hello"), await ask(fake.provider()), result(CALL, "Found"))
+    assert [item.get("caller") for item in fake.requests[1]["input"]] == [None, None, caller, caller]

@@ -1,12 +1,13 @@
 import itertools
+import json
 
 import pytest
 
 from foldline.providers import from_name
 from foldline.runtime import ProviderError, Request, Thinking, ToolCall, Usage
-from support.fake_calls import CALL, PDF, PICTURE, ask, assistant, result, shown, user
+from support.fake_calls import CALL, LOOKUP, PDF, PICTURE, ask, assistant, result, shown, user
 from support.fake_chat import FakeChat
-from support.fake_server import Stream, require, sse
+from support.fake_server import Response, Stream, require, sse
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 OTHER = ToolCall("call_2", "lookup")
@@ -105,7 +106,13 @@ async def test_a_stream_as_odd_servers_write_it_reads_like_a_clean_one():
 
 
 @pytest.mark.parametrize(
-    "cached", [{"prompt_tokens_details": {"cached_tokens": 6}}, {"prompt_cache_hit_tokens": 6}, {"cached_tokens": 6}]
+    "cached",
+    [
+        {"prompt_tokens_details": {"cached_tokens": 6}},
+        {"prompt_cache_hit_tokens": 6},
+        {"cached_tokens": 6.0},
+        {"num_cached_tokens": 6, "prompt_tokens_details": {}},
+    ],
 )
 async def test_each_way_of_reporting_usage_is_read(cached):
     usage = {"prompt_tokens": 10, "completion_tokens": 5, "completion_tokens_details": {"reasoning_tokens": 2}}
@@ -186,3 +193,93 @@ async def test_a_refusal_that_the_rule_does_not_cure_is_raised():
 async def test_a_reply_of_thinking_alone_is_still_a_valid_message():
     with FakeChat() as fake:
         assert (await ask(fake.provider(), user("Go"), assistant(Thinking("Hmm")), user("Well?"))).text == "OK"
+
+
+def piece(arguments=None, name=None, id=None, index=0):
+    return {"index": index, "id": id, "function": {"name": name, "arguments": arguments}}
+
+
+A, B = '{"q":{"n":1}}', '{"q":2}'
+WAYS = {
+    "so far, each time": ([piece(A[:3], "f", "a"), piece(A[:8]), piece(A)], [A]),
+    "again at the end": ([piece(A[:5], "f", "a"), piece(A[5:]), piece(A, "f", "a")], [A]),
+    "begun, and then whole": ([piece(A[:3], "f", "a"), piece(A[3:7]), piece(A)], [A]),
+    "after a placeholder": ([piece("{}", "f", "a"), piece(A[:5]), piece(A[5:])], [A]),
+    "before a placeholder": ([piece(A, "f", "a"), piece("{}")], [A]),
+    "as growing objects": ([piece({}, "f", "a"), piece({"q": 2}), piece({"q": 2, "r": 3})], ['{"q":2,"r":3}']),
+    "encoded twice": ([piece(json.dumps(A), "f", "a")], [A]),
+    "with a new id each time": ([piece(A[:5], "f", "a"), piece(A[5:10], "f", "b"), piece(A[10:], "f", "c")], [A]),
+    "with the name each time and no index": ([piece(A[:5], "f", index=None), piece(A[5:], "f", index=None)], [A]),
+    "with a new index each time": ([piece(A[:5], "f", "a"), piece(A[5:], None, "a", 1)], [A]),
+    "by id alone": ([piece("", "f", "a", None), piece(B, "f", "b", None), piece(A, None, "a", None)], [A, B]),
+    "two at one index with no ids": ([piece(A, "f"), piece(B, "f")], [A, B]),
+    "two with no arguments": ([piece("", "f", "a"), piece("", "f", "b")], ["{}", "{}"]),
+    "after an empty piece": ([piece(index=3), piece(A, "f", "a")], [A]),
+    "cut off": ([piece(A[:5], "f", "a"), piece(A[5:-1])], [A[:-1]]),
+    "two objects, by the model's mistake": ([piece(A, "f", "a"), piece(B)], [A + B]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_arguments_are_read_however_they_are_streamed(way):
+    pieces, expected = WAYS[way]
+    with FakeChat([stream(*({"tool_calls": [it]} for it in pieces))]) as fake:
+        reply = await ask(fake.provider())
+    assert [(call.name, call.arguments) for call in reply.calls] == [("f", it) for it in expected]
+
+
+@pytest.mark.parametrize("size", [1, 4, 100])
+@pytest.mark.parametrize(
+    ("content", "thinking", "text"),
+    [
+        ("\n<think>Is 1 < 2?</think>\n\nYes.", ["Is 1 < 2?"], "Yes."),
+        ("<thought>Hmm.</thought>Yes.", ["Hmm."], "Yes."),
+        ("<think>\n\n</think>\n\nYes.", [], "Yes."),
+        ("Hmm.\n</think>\n\nYes.", ["Hmm.\n"], "Yes."),
+        ("<think>Never closed </thi", [], None),
+        ("<thinker> is a tag.", [], None),
+        ("Write <think>this</think>.", [], None),
+        ("End it so:\n```\n</think>\n```", [], None),
+        (" <", [], None),
+    ],
+)
+async def test_thinking_between_tags_is_no_part_of_the_answer(content, thinking, text, size):
+    deltas = [{"content": content[at : at + size]} for at in range(0, len(content), size)]
+    with FakeChat([stream(*deltas)]) as fake:
+        reply = await ask(fake.provider(), deltas=(streamed := []))
+    assert [part.text for part in reply.parts if isinstance(part, Thinking)] == thinking
+    assert reply.text == shown(streamed) == (text or content)
+
+
+async def test_tagged_thinking_goes_back_in_its_tags():
+    _, sent = await round_trip(stream({"content": "<think>Hmm.</think>\n\nYes."}))
+    assert sent["content"] == "<think>Hmm.</think>\n\nYes."
+
+
+def wrong_call(generation):
+    message = "Tool call validation failed: missing properties: 'query'"
+    return {"error": {"message": message, "code": "tool_use_failed", "failed_generation": generation}}
+
+
+@pytest.mark.parametrize("as_event", [False, True])
+@pytest.mark.parametrize(
+    ("generation", "calls"), [('{"name": "lookup", "arguments": {"q": 1}}', ['{"q":1}']), ("<function=lookup", [])]
+)
+async def test_a_call_that_groq_rejects_is_an_invalid_reply_with_the_reason(generation, calls, as_event):
+    report = wrong_call(generation)
+    with FakeChat([Stream([b"event: error\n" + sse(report)]) if as_event else Response(400, report)]) as fake:
+        reply = await ask(fake.provider(), tools=[LOOKUP])
+    assert (reply.finish, [call.arguments for call in reply.calls]) == ("invalid", calls)
+    assert "missing properties" in reply.extra["error"]
+
+
+async def test_a_model_that_makes_a_call_though_it_has_no_tools_is_asked_again(waits):
+    with FakeChat([Response(400, wrong_call("")), "Done"]) as fake:
+        assert (await ask(fake.provider())).text == "Done"
+
+
+async def test_groqs_usage_is_read_from_its_own_field():
+    reply, _ = await round_trip(
+        stream({"content": "Hi"}, x_groq={"usage": {"prompt_tokens": 9, "completion_tokens": 2}})
+    )
+    assert reply.usage == Usage(9, 2)

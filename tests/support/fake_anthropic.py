@@ -8,10 +8,12 @@ import re
 from foldline.providers import Anthropic
 from foldline.runtime import Text, Thinking, ToolCall
 
+from .fake_rules import check_claude_settings, check_schema
 from .fake_server import FakeServer, Stream, pieces, require, sse, weigh
 
 _FIELDS = {"model", "max_tokens", "messages", "system", "tools", "stream", "cache_control", "output_config"}
-_FIELDS |= {"thinking", "metadata", "stop_sequences", "tool_choice", "compaction"}
+_FIELDS |= {"thinking", "metadata", "stop_sequences", "tool_choice", "compaction", "container"}
+_FIELDS |= {"temperature", "top_p", "top_k"}
 _STOPS = {"length": "max_tokens", "window": "model_context_window_exceeded", "pause": "pause_turn"}
 _STOPS |= {"refusal": "refusal", "invalid": "schema_enforcement_failed"}
 SUMMARY = "The user and the assistant have been working together."
@@ -49,6 +51,12 @@ class FakeAnthropic(FakeServer):
         require(headers.get("anthropic-version"), "anthropic-version: header is required")
         require(body.keys() <= _FIELDS, f"{body.keys() - _FIELDS}: Extra inputs are not permitted")
         require(body.get("max_tokens"), "max_tokens: Field required")
+        check_claude_settings(body, headers["anthropic-version"])
+        for tool in body.get("tools", ()):
+            if "input_schema" in tool:
+                check_schema(tool["input_schema"], tool.get("strict"))
+        if form := body.get("output_config", {}).get("format"):
+            check_schema(form["schema"], strict=True)
         if budget := body.get("thinking", {}).get("budget_tokens"):
             require(1024 <= budget < body["max_tokens"], "`max_tokens` must be greater than `thinking.budget_tokens`.")
         turns = _turns(body["messages"])
@@ -58,6 +66,7 @@ class FakeAnthropic(FakeServer):
         ]
         require(len(marked) <= 4, "A maximum of 4 blocks with cache_control may be provided.")
         self._check_compaction(body, headers, blocks)
+        _check_callers(body, blocks)
         require(turns[0][0] == "user" or blocks[0]["type"] == "compaction", "The first message must be the user's.")
         resumes = "compaction" in body or blocks[-1]["type"] == "server_tool_use"
         require(turns[-1][0] == "user" or resumes, "This model does not support assistant message prefill.")
@@ -160,6 +169,16 @@ def _check_pairs(turns):
             require(re.fullmatch(r"[\w-]+", call["id"], re.ASCII) and call["id"] not in seen, "Invalid tool_use id.")
             require(isinstance(call["input"], dict), "tool_use.input: Input should be a valid dictionary")
             seen.add(call["id"])
+
+
+def _check_callers(body, blocks):
+    """A call that the model's own code made names that code, which goes on in its container."""
+    running = {block["id"] for block in blocks if block.get("name") == "code_execution"}
+    running -= {block["tool_use_id"] for block in blocks if block["type"] == "code_execution_tool_result"}
+    callers = {block["caller"].get("tool_id") for block in blocks if "caller" in block} - {None}
+    require(callers <= {block.get("id") for block in blocks}, "A caller names no server_tool_use block.")
+    require(running <= callers, "code_execution tool use was found without a corresponding result block.")
+    require(not running or "container" in body, "An id is required when there are pending tool uses from code.")
 
 
 def _unmarked(block):

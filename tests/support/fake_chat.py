@@ -6,6 +6,7 @@ import re
 from foldline.providers import OpenAIChat
 from foldline.runtime import Text, Thinking
 
+from .fake_rules import check_chat_vendor, check_openai_settings, check_schema
 from .fake_server import FakeServer, pieces, require, weigh
 
 _FINISHES = {"length": "length", "window": "length", "refusal": "content_filter"}
@@ -23,6 +24,12 @@ class FakeChat(FakeServer):
         require(body.get("tools") != [], "Invalid 'tools': empty array.")
         for tool in body.get("tools", ()):
             require(re.fullmatch(r"[\w-]{1,64}", tool["function"]["name"], re.ASCII), "Invalid function name.")
+            if "parameters" in tool["function"]:
+                check_schema(tool["function"]["parameters"], tool["function"].get("strict"))
+        if described := body.get("response_format", {}).get("json_schema"):
+            check_schema(described["schema"], described.get("strict"))
+        check_openai_settings(body, body.get("reasoning_effort"))
+        check_chat_vendor(body, self.vendor)
         unanswered, seen = set(), set()
         for message in [*messages, {"role": "user", "content": "The end."}]:
             if message["role"] == "tool":

@@ -5,6 +5,7 @@ import json
 from foldline.providers import OpenAIResponses
 from foldline.runtime import Text, Thinking, ToolCall
 
+from .fake_rules import check_openai_settings, check_schema
 from .fake_server import FakeServer, Response, pieces, require, weigh
 
 
@@ -18,11 +19,12 @@ class FakeResponses(FakeServer):
         super().__init__(*args, **options)
         self.compactions = []
         self._follower = {}  # The item that came after each reasoning item.
+        self._labels = {}  # What each text or call must say of itself when it comes back, by its text or its id.
 
     def post(self, path, headers, body):
         if path != "/v1/responses/compact":
             return super().post(path, headers, body)
-        unknown = body.keys() - {"model", "input", "instructions", "tools", "reasoning"}
+        unknown = body.keys() - {"model", "input", "instructions", "tools", "reasoning", "prompt_cache_key"}
         require(not unknown, f"Unknown parameters: {unknown}.")
         prompt = self._check_input(body)
         self.compactions.append(body)
@@ -34,16 +36,26 @@ class FakeResponses(FakeServer):
     def check(self, body, headers):
         require(body.get("store") is False, "This fake keeps nothing, so store must be false.")
         require(body.get("max_output_tokens", 16) >= 16, "Invalid 'max_output_tokens': integer below minimum value.")
+        require(not body.keys() & {"seed", "stop", "presence_penalty", "frequency_penalty"}, "Unknown parameter.")
+        check_openai_settings(body, body.get("reasoning", {}).get("effort"))
+        if form := body.get("text", {}).get("format"):
+            check_schema(form["schema"], form.get("strict"))
         return self._check_input(body)
 
     def _check_input(self, body):
         require(None not in body.values(), "A top-level field is null.")
         require(all("strict" in tool for tool in body.get("tools", ()) if tool["type"] == "function"), "Set 'strict'.")
+        for tool in body.get("tools", ()):
+            if tool["type"] == "function":
+                check_schema(tool["parameters"], tool["strict"])
         items, unanswered, seen = body["input"], set(), set()
         ids = [item.get("id") for item in items]
         leaders = {follower: leader for leader, follower in self._follower.items()}
         for at, item in enumerate(items):
-            kind, item_id = item["type"], ids[at]
+            kind, item_id = item.get("type", "message"), ids[at]
+            if kind == "function_call" or item.get("role") == "assistant":
+                labels = self._labels.get(_identity(item), {})
+                require(labels.items() <= item.items(), f"An item was sent back without its {', '.join(labels)}.")
             if kind in ("reasoning", "compaction"):
                 genuine = item == self._sealed(item)
                 require(genuine, f"The encrypted content for item {item_id} could not be verified.")
@@ -66,7 +78,7 @@ class FakeResponses(FakeServer):
                 unanswered.remove(item["call_id"])
         require(not unanswered, f"No tool output found for function calls {sorted(unanswered)}.")
         prompt = 3 * len(items) + weigh([items, body.get("tools"), body.get("instructions")])
-        prompt += 40 * sum(item["type"] == "compaction" for item in items)
+        prompt += 40 * sum(item.get("type") == "compaction" for item in items)
         require(
             prompt <= self.window, "Your input exceeds the context window of this model.", "context_length_exceeded"
         )
@@ -88,8 +100,11 @@ class FakeResponses(FakeServer):
             item, delta, text = self._item(part, bool(message.calls))
             if items and items[-1]["type"] == "reasoning":
                 self._follower[items[-1]["id"]] = item["id"]
+            if labels := getattr(part, "labels", ""):
+                item |= self._labels.setdefault(_identity(item), json.loads(labels))
             items.append(item)
             begun = {**item, "encrypted_content": "gAA"} if isinstance(part, Thinking) else item
+            begun = {**begun, "arguments": ""} if isinstance(part, ToolCall) else begun
             yield {"type": "response.output_item.added", "output_index": index, "item": begun}
             for piece in pieces(text):
                 yield {**delta, "item_id": item["id"], "output_index": index, "delta": piece}
@@ -117,6 +132,11 @@ class FakeResponses(FakeServer):
                 item = {"type": "function_call", "id": f"fc_{serial}", "call_id": part.id, "name": part.name}
                 return {**item, "arguments": text}, {"type": "response.function_call_arguments.delta"}, text
         return json.loads(part.data), {}, ""
+
+
+def _identity(item):
+    content = item.get("call_id") or item["content"]
+    return content if isinstance(content, str) else content[0]["text"]
 
 
 def _usage(prompt, output):

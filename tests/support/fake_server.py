@@ -127,11 +127,15 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class FakeServer:
-    """`requests` holds each POST's body, refused or not, `headers` its headers and `refusals` each complaint."""
+    """`requests` holds each POST's body, refused or not, `headers` its headers and `refusals` each complaint.
+
+    With a real `model`'s name or a `vendor`, it also keeps the rules in fake_rules.py that those have.
+    """
 
     model = "fake"
 
-    def __init__(self, script=(), *, window=128_000, max_bytes=20_000_000):
+    def __init__(self, script=(), *, window=128_000, max_bytes=20_000_000, model=None, vendor=None, tls=None):
+        self.model, self.vendor, self.tls = model or self.model, vendor, tls
         replies = None if callable(script) else iter(script)
         self.script = script if callable(script) else lambda body: next(replies, "OK")
         self.window, self.max_bytes = window, max_bytes
@@ -142,7 +146,9 @@ class FakeServer:
     def __enter__(self):
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.fake = self
-        self.url = f"http://127.0.0.1:{self._server.server_address[1]}/v1"
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._server.server_address[1]}/v1"
         self.account = self.url  # What signatures and encrypted items are bound to.
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
         return self
@@ -155,7 +161,7 @@ class FakeServer:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def provider(self, **options):
-        return self.provider_class(self.model, **{"base_url": self.url, **options})
+        return self.provider_class(self.model, **{"base_url": self.url, "vendor": self.vendor, **options})
 
     def answer(self, target, headers, raw):
         self.targets.append(target)
