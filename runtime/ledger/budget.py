@@ -31,8 +31,7 @@ _SHARES = {
     "actions": 6,
     "calls": 2,
     "tallies": 2,
-    "replies": 17,
-    "remarks": 5,
+    "replies": 26,  # With remarks, which get a quarter of it, or all that replies leave.
     "names": 95,
 }
 _MOST_NAMES = 8000  # Names beyond these are seldom wanted, so a larger page tells more of what happened instead.
@@ -50,6 +49,7 @@ def fit(ledger: Ledger, room: int) -> Ledger:
     Its `sources` are then only the changed files that fit. Which names to keep is for the caller to say.
     """
     changed = [source for source in ledger.sources if source.kind == "changed"]
+    replies_size, remarks_size = (sum(map(_reply_size, said)) for said in (ledger.replies, ledger.remarks))
     wanted = {
         "long_asks": sum(map(entry_size, ledger.long_asks)),
         "failures": sum(map(_failure_size, ledger.failures)),
@@ -57,8 +57,7 @@ def fit(ledger: Ledger, room: int) -> Ledger:
         "actions": sum(map(entry_size, ledger.actions)),
         "calls": sum(map(entry_size, ledger.calls)),
         "tallies": sum(map(_tally_size, ledger.tallies)),
-        "replies": sum(map(_reply_size, ledger.replies)),
-        "remarks": sum(map(_reply_size, ledger.remarks)),
+        "replies": replies_size + remarks_size,
         "names": min(_size_of_weighty_names(ledger.sources), _MOST_NAMES),
     }
     reserved = min(wanted["long_asks"], _LEAST_FOR_LONG_ASKS, room // 2)
@@ -81,6 +80,10 @@ def fit(ledger: Ledger, room: int) -> Ledger:
         if 0 < (lacking := size - rooms[part]) <= rooms["names"]:
             rooms[part], rooms["names"] = size, rooms["names"] - lacking
 
+    remarks_room = min(remarks_size, max(rooms["replies"] // 4, rooms["replies"] - replies_size))
+    if remarks_room < min(remarks_size, _NARROWEST) and ledger.replies:
+        remarks_room = 0
+
     return replace(
         ledger,
         asks=fit_requests(ledger.asks, assured + rooms["asks"]),
@@ -89,8 +92,8 @@ def fit(ledger: Ledger, room: int) -> Ledger:
         actions=_newest(ledger.actions, rooms["actions"], entry_size),
         calls=_newest(ledger.calls, rooms["calls"], entry_size),
         tallies=tuple(take(ledger.tallies, rooms["tallies"], _tally_size)),
-        replies=_fit_excerpts(ledger.replies, rooms["replies"], _NUMBER + _SPEAKER, gist),
-        remarks=_fit_excerpts(ledger.remarks, rooms["remarks"], _NUMBER + _SPEAKER, gist),
+        replies=_fit_excerpts(ledger.replies, rooms["replies"] - remarks_room, _NUMBER + _SPEAKER, gist),
+        remarks=_fit_excerpts(ledger.remarks, remarks_room, _NUMBER + _SPEAKER, gist),
         sources=_newest(changed, rooms["changed"], _file_size),
     )
 
