@@ -90,9 +90,9 @@ class _Rewriter:
             raise _TooLarge
         schema = dict(self._keywords(node, within))
         if self._inline and isinstance(schema.get("$ref"), str):
-            schema = self._referred(schema.pop("$ref"), within) | schema
+            schema = _merged(self._referred(schema.pop("$ref"), within), schema)
         if len(schema.get("allOf", ())) == 1:
-            schema = schema.pop("allOf")[0] | schema
+            schema = _merged(schema.pop("allOf")[0], schema)
         _type_enum(schema)
         _type_items(schema)
         return schema
@@ -120,6 +120,16 @@ class _Rewriter:
         if "type" in target:
             stand_in["type"] = target["type"]
         return stand_in
+
+
+def _merged(base: Schema, extension: Schema) -> Schema:
+    """A schema that refers to another may add properties of its own."""
+    merged = base | extension
+    if "properties" in base and "properties" in extension:
+        merged["properties"] = base["properties"] | extension["properties"]
+    if required := [*_required(base), *_required(extension)]:
+        merged["required"] = list(dict.fromkeys(required))
+    return merged
 
 
 def _resolve(root: Any, reference: str) -> Any:

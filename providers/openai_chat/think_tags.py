@@ -22,7 +22,7 @@ class ThinkTags:
         self._emit = emit
         self._state: Literal["start", "thinking", "gap", "answer"] = "start"
         self._held = ""  # What may yet turn out to be a tag.
-        self._lead = ""  # The opening tag, with any blank space before it.
+        self._lead: list[str] = []  # The blank space at the start.
         self.opening = ""
         self.thinking: list[str] = []
         self.answer: list[str] = []
@@ -41,7 +41,7 @@ class ThinkTags:
         """`thought_elsewhere` says that the server has a field for thinking, so a lone closing tag is only text."""
         if self._state in ("start", "thinking"):
             # Without its closing tag, nothing tells the answer from the thinking, so nothing is hidden.
-            unclosed, self.thinking = "".join([self._lead, *self.thinking, self._held]), []
+            unclosed, self.thinking = "".join([*self._lead, self.opening, *self.thinking, self._held]), []
             self._say(unclosed)
         elif not (self.opening or thought_elsewhere) and (found := _LONE_CLOSING.search(text := "".join(self.answer))):
             before = text[: found.start()]
@@ -53,15 +53,15 @@ class ThinkTags:
 
     def _look_for_opening(self, text: str) -> str:
         start, self._held = text.lstrip(), ""
+        self._lead.append(text.removesuffix(start))
         if opening := next((tag for tag in _OPENINGS if start.startswith(tag)), ""):
-            rest = start.removeprefix(opening)
-            self._state, self.opening, self._lead = "thinking", opening, text[: len(text) - len(rest)]
-            return rest
+            self._state, self.opening = "thinking", opening
+            return start.removeprefix(opening)
         if any(tag.startswith(start) for tag in _OPENINGS):
-            self._held = text
-        else:
-            self._state = "answer"
-        return text
+            self._held = start
+            return ""
+        self._state = "answer"
+        return "".join([*self._lead, start])
 
     def _look_for_closing(self, text: str) -> str:
         closing = self.opening.replace("<", "</")

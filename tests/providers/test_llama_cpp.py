@@ -103,4 +103,4 @@ async def test_a_session_takes_in_three_windows_across_a_tool_call_an_overflow_a
     assert {turn.status for turn in turns} == {"completed"}
     assert sum(isinstance(event, CheckpointRecorded) for event in events) >= 3
     assert any(isinstance(event, LimitLearned) for event in events)
-    assert [message["content"] for message in exported if message["content"] in prompts] == prompts
+    assert [message["content"] for message in exported if message.get("content") in prompts] == prompts

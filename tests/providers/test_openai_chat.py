@@ -241,6 +241,7 @@ async def test_arguments_are_read_however_they_are_streamed(way):
         ("Write <think>this</think>.", [], None),
         ("End it so:\n```\n</think>\n```", [], None),
         (" <", [], None),
+        ("\n  <b>Yes.</b>", [], None),
     ],
 )
 async def test_thinking_between_tags_is_no_part_of_the_answer(content, thinking, text, size):

@@ -22,7 +22,7 @@ from support.fake_chat import FakeChat
 from support.fake_responses import FakeResponses
 from support.fake_server import Cut, Response, Stream
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [pytest.mark.slow, pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 KEY = "hush-hush-key"
 MODELS = {FakeChat: "gpt-4o", FakeResponses: "gpt-6-luna", FakeAnthropic: "claude-opus-5-6"}
 

@@ -39,6 +39,11 @@ def output_in(body):
 NODE = having(False, name=TEXT, children={"type": "array", "items": {"$ref": "#/$defs/Node"}})
 AWKWARD = {  # A schema that servers refuse, a value that it allows, and one that it does not.
     "reference": ({**having(at={"$ref": "#/$defs/P"}), "$defs": {"P": having(x=NUMBER)}}, {"at": {"x": 1}}, {"at": {}}),
+    "extended reference": (
+        {**having(y=TEXT), "$ref": "#/$defs/P", "$defs": {"P": having(x=NUMBER)}},
+        {"x": 1, "y": ""},
+        {"x": "", "y": ""},
+    ),
     "older reference": (
         {**having(at={"allOf": [{"$ref": "#/definitions/a~1b%20c"}]}), "definitions": {"a/b c": NUMBER}},
         {"at": 1},
