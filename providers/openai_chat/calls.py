@@ -81,7 +81,8 @@ def _starts_another(call: Call, index: int | None, call_id: str, name: str, piec
     if call_id == call.id != "" or not piece.lstrip().startswith("{"):
         return False
     # The same tool again, with an opening brace. That is another call if this one's arguments are complete.
-    so_far = _objects_in("".join(call.pieces))
+    may_be_complete = not call.pieces or call.pieces[-1].rstrip()[-1:] in ("}", "")
+    so_far = _objects_in("".join(call.pieces)) if may_be_complete else None
     if is_new_id:
         return so_far is not None
     return bool(so_far and any(so_far)) and so_far != _objects_in(piece)
