@@ -62,14 +62,14 @@ async def indexed_through(log: LogReader) -> int:
 async def with_index(log: LogReader, use: Callable[[Index], Awaitable[_T]]) -> _T:
     """Call `use` with an index of all that is logged now, and again with a sound one if a page lets it down."""
     goal = (await log.head()).count
-    tries = furthest = 0
+    tries = seen = 0
     while tries < _FRUITLESS_TRIES:
         index = None
         try:
             async with _indexing.setdefault((id(log.store), log.session_id), anyio.Lock(fast_acquire=True)):
                 index = await Index.open(log)
-                tries = 0 if index.manifest.through > furthest else tries + 1
-                furthest = max(furthest, index.manifest.through)
+                tries = 0 if index.manifest.entries > seen else tries + 1  # Another worker's progress is fruit too.
+                seen = index.manifest.entries
                 if index.manifest.through < min(goal, index.head.count):
                     await index.extend()
             return await use(index)
