@@ -92,7 +92,12 @@ class Worker:
         if rows[-1].body.startswith(b'{"type":"turn_ended"') and self.misbehaves(0.2):
             return
         with self.phase("committing"):
-            await self.write(session_id, expected, rows, *rest, **options)
+            try:
+                await self.write(session_id, expected, rows, *rest, **options)
+            except StoreError as error:
+                if isinstance(self.store, SQLiteStore) and not isinstance(error, HeadMoved):  # No server can fail.
+                    self.note("error", repr(error))
+                raise
 
     def drop_locks_and_fence(self):
         fenced = self.write
@@ -188,6 +193,8 @@ class Worker:
         """Give each session `turns` turns. They are resumed, steered, approved, folded, forked and abandoned."""
         offered = "look", "look", "charge", "charge", "charge", "refund", "refund", "grep", "copy", "fork"
         async with self.kernel(*offered) as kernel, anyio.create_task_group() as group:
+            if self.random.random() < 0.5:  # Most workers are killed before their model calls for it.
+                self.read_folder()
             for session in sessions:
                 group.start_soon(self._use, kernel, session, turns)
 

@@ -1,5 +1,6 @@
 """The store stays whole when its own process reads its files or forks, and when its files are taken away."""
 
+import fcntl
 import os
 import shutil
 import sqlite3
@@ -36,7 +37,10 @@ async def test_commits_survive_a_kill_after_the_process_read_the_stores_files(pa
     else:
         async with opened(SQLiteStore(path)) as store:
             assert (await store.owned(["s"]), await store.own("s")) == ({"s"}, False)
+    with open(f"{path}-shm", "r+b") as index, pytest.raises(BlockingIOError):
+        fcntl.lockf(index, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 128)  # Whoever gets this resets the live index.
     worker.communicate("go\n")
+    assert worker.returncode == -9
     assert bodies(path) == [b"before", b"after"]
 
 
@@ -188,16 +192,17 @@ async def test_a_forked_child_that_exits_late_leaves_the_log_alone(path, spawn):
         if os.fork() == 0:
             input()
             await store.aclose()
-            import gc
-            del store
+            import gc, sqlite3
             gc.collect()
+            print(sum(isinstance(thing, sqlite3.Connection) for thing in gc.get_objects()), "left open")
             sys.exit()
         await store.aclose()"""
     parent = spawn(path, body)
     assert parent.wait() == 0
     killed = '\n        await store.open(); await extend(store, "s", b"second"); os.kill(os.getpid(), 9)'
     assert spawn(path, killed).wait() == -9
-    parent.communicate("go\n")  # It returns when the child, which shares the pipes, has exited.
+    said, _ = parent.communicate("go\n")  # It returns when the child, which shares the pipes, has exited.
+    assert said == "2 left open\n"
     assert bodies(path) == [b"first", b"second"]
 
 
