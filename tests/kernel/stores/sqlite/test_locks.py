@@ -95,6 +95,7 @@ async def test_reading_the_files_in_the_middle_of_a_read_lets_no_checkpoint_chan
     assert answers == ["waits\n"]
 
 
+@pytest.mark.slow
 async def test_refusing_a_database_that_this_process_uses_leaves_its_locks(path, spawn):
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE mine (x)")

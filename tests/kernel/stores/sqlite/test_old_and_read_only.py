@@ -74,6 +74,7 @@ async def test_a_damaged_page_does_not_stop_the_migration(old):
         assert len(await store.read("s", 1, 5)) == 5
 
 
+@pytest.mark.slow
 async def test_workers_that_start_at_once_migrate_once(old, spawn):
     body = """
         print("ready")
@@ -149,8 +150,8 @@ READER = """
     ("version", "copied", "file_mode", "folder_mode"),
     [
         (1, [""], 0o444, 0o555),
-        (1, ["", "-wal"], 0o444, 0o777),
-        (2, [""], 0o666, 0o555),
+        pytest.param(1, ["", "-wal"], 0o444, 0o777, marks=pytest.mark.slow),
+        pytest.param(2, [""], 0o666, 0o555, marks=pytest.mark.slow),
         (2, ["", "-wal", "-shm", "-owners"], 0o444, 0o555),
     ],
 )

@@ -31,6 +31,7 @@ async def interleave(store, names, appends, seed=1):
         await extend(store, name, *bodies, label=name)
 
 
+@pytest.mark.slow
 async def test_sqlites_own_secure_delete_would_leave_text(path, monkeypatch):
     """So the tests below do have strays to remove."""
     monkeypatch.setattr(scrub._Sweep, "_zero_unused", lambda *arguments: None)
