@@ -15,7 +15,6 @@ from .history.reader import LogReader
 from .ids import parent_of
 
 _LOCAL_VENDORS = ("ollama", "lmstudio", "llamacpp", "vllm")
-_IDS_IN_GENAI_PRICES = {"gemini": "google", "vertex": "google", "bedrock": "aws"}
 
 # Nobody can run these at home. So a server of unknown owner that has one is a gateway, and the maker's price applies.
 _HOSTED_ONLY = re.compile(r"(.*/)?(?P<name>(ft:|gpt-\d|chatgpt|o[134](-|$)|claude-|gemini-|grok-).*)", re.IGNORECASE)
@@ -100,7 +99,8 @@ def _listings(seller: Seller) -> list[tuple[str, str | None]]:
     from genai_prices.data_snapshot import get_snapshot
 
     address = _ADDRESS.fullmatch(seller.provider)
-    named = _IDS_IN_GENAI_PRICES.get(seller.vendor, seller.vendor) or None
+    is_unknown = seller.vendor.endswith("-compatible")  # genai-prices would take "openai-compatible" for OpenAI.
+    named = None if is_unknown else seller.vendor or None
     for vendor_id, url in ((named, None), (None, f"https://{address['address']}" if address else None)):
         try:
             vendor = get_snapshot().find_provider(None, vendor_id, url)
@@ -108,7 +108,7 @@ def _listings(seller: Seller) -> list[tuple[str, str | None]]:
             continue
         # Vertex's compatible endpoint puts the maker before a model's name, and Gemini's may put `models/`.
         return [(seller.model, vendor.id), (seller.model.rpartition("/")[2], vendor.id)]
-    if address or seller.vendor.endswith("-compatible"):
+    if address or is_unknown:
         hosted = _HOSTED_ONLY.fullmatch(seller.model)
         return [(hosted["name"], None)] if hosted else []
     return [(seller.model, None)]
