@@ -18,6 +18,7 @@ PLAIN = written("## {title}\n{text}")
     [
         "# {title}\n{text}",
         "### {title}:\n{text}",
+        "## {title}: {text}",
         "**{title}**\n{text}",
         "**{title}:** {text}",
         "- **{title}**: {text}",
