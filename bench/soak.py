@@ -134,7 +134,7 @@ class Rig:
     async def _read(self, found):
         logs = {}
         async with RuntimeKernel(store=self.spec) as kernel:
-            for session in await kernel.list_sessions(limit=1_000_000):
+            for session in await kernel.list_sessions(limit=1_000_000, subagents=True):
                 try:
                     logs[session.session_id] = await kernel.read_events(session.session_id)
                     await kernel.verify_session(session.session_id)

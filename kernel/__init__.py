@@ -1,38 +1,56 @@
 """Sessions, their actors, and what they are made to work with."""
 
 from foldline.runtime.errors import CorruptLog, FoldlineError, ProviderError, SummaryRejected
-from foldline.runtime.turn import PendingApproval, Turn
+from foldline.runtime.turn import PendingApproval, PendingResult, Turn
 
 from .agent import Agent
+from .calls.turns import TurnStream
 from .compaction.summarizers import ExtractiveSummarizer, ModelSummarizer
-from .errors import ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy, TurnFailed
+from .errors import (
+    Blocked,
+    ContextBudgetExhausted,
+    ErrorReport,
+    EventRefused,
+    InvalidCall,
+    NotFound,
+    SessionBusy,
+    TurnFailed,
+)
 from .history.audit import Audit
-from .history.reader import EventRefused
+from .history.redaction import Redaction
 from .history.replay import Context
 from .history.search import Hit
-from .kernel import RuntimeKernel
-from .stores import SessionInfo, Store, StoreError
-from .tools.context import ToolContext
+from .hooks import CallModel, CallTool, HookContext, Hooks
+from .kernel import RuntimeKernel, ToolContext
+from .stores import NotScrubbed, SessionInfo, Store, StoreError
 from .tools.mcp import MCPServer
 from .tools.tool import Tool, ToolError, tool
-from .turn.stream import TurnStream
 
 __all__ = [
     "Agent",
     "Audit",
+    "Blocked",
+    "CallModel",
+    "CallTool",
     "Context",
     "ContextBudgetExhausted",
     "CorruptLog",
+    "ErrorReport",
     "EventRefused",
     "ExtractiveSummarizer",
     "FoldlineError",
     "Hit",
+    "HookContext",
+    "Hooks",
     "InvalidCall",
     "MCPServer",
     "ModelSummarizer",
     "NotFound",
+    "NotScrubbed",
     "PendingApproval",
+    "PendingResult",
     "ProviderError",
+    "Redaction",
     "RuntimeKernel",
     "SessionBusy",
     "SessionInfo",

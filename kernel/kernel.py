@@ -3,178 +3,406 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
-from typing import Any, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 import anyio
 from anyio import to_thread
-from msgspec.structs import replace
 
 from foldline.runtime.compaction.summarizer import Summarizer
 from foldline.runtime.log.checkpoint import ContextCompactionOutcome
 from foldline.runtime.log.content import Usage, clean
-from foldline.runtime.log.events import Event, Message, UserKind
-from foldline.runtime.log.normalize import Prompt, mend_history, user_message
-from foldline.runtime.log.openai_chat import from_chat, to_chat
+from foldline.runtime.log.events import ApprovalAnswered, Event, Status
+from foldline.runtime.log.normalize import Imported, Prompt, mend_history, user_message
+from foldline.runtime.log.openai_chat import to_chat
+from foldline.runtime.log.rewind import remaining_events
 from foldline.runtime.turn import Output, Turn
 from foldline.runtime.updates import Update
-from foldline.runtime.view.view import View
 
 from .agent import Agent
+from .calls import answers, control, erasing, subagents, turns
+from .calls.host_task import HostTask
+from .calls.open_kernel import OpenKernel
+from .calls.turns import ResumeOptions, TurnOptions, TurnStream
 from .cost import cost_of
-from .errors import InvalidCall, NotFound
-from .history import fork as lineage
-from .history import replay
+from .errors import ErrorReport, InvalidCall, NotFound
+from .history import family, listing, replay
 from .history.audit import Audit, audit, check_whole_log
-from .history.reader import LogReader
+from .history.redaction import Redaction
 from .history.search import Hit, search
-from .ids import check_id, new_id
+from .ids import check_id
+from .ports import TurnPort, TurnSpec
 from .session import edits
-from .session.actor import Session
-from .session.feed import Feed
-from .session.follow import follow, is_owned
-from .session.messages import Append, Compact, Delete, Fold, Job, inside, refuse_self_wait
-from .session.registry import Pool
+from .session.registry import DEFAULT_MEMORY_BUDGET
 from .stores import SessionInfo, Store, open_store
-from .tools.schema import codec_for
-from .turn import stream as turns
-from .turn.stream import ResumeOptions, TurnOptions, TurnStream
+from .stores.base import NO_FILTER, Order
+from .tools.context import CallContext, Deps
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 
 
-class RuntimeKernel:
-    """Runs sessions inside `async with`. Without an `agent` it can do all but take turns, unless a call gives one.
+class RuntimeKernel(Generic[Deps, Output]):
+    """Runs sessions. Open one for the life of your program, with `async with` or with `open` and `aclose`.
 
-    Leaving the block stops running turns, which can be resumed later. It waits for folds, unless it was cancelled.
+    Closing it stops running turns, which can be resumed later. It waits for folds, unless it was cancelled or failed.
+
+    Any method raises `InvalidCall` if the kernel is not open or an id is not valid, `StoreError` if the store fails,
+    and `CorruptLog` if what it reads is damaged. One that writes raises `SessionBusy` if another process keeps the
+    session for 5 s. Unless a method says otherwise, cancelling it ends the wait, and its write happens whole or not at
+    all.
+
+    Args:
+        agent: The agent that takes turns. Without one, the kernel can do all else, and a turn must bring its own.
+        store: A SQLite file's path, `":memory:"`, a PostgreSQL URL, or a `Store`.
+        on_error: Called with an `ErrorReport` for each exception that the kernel catches, such as one from a tool or a
+            summarizer. It is the way to get their tracebacks. It must not block.
+        memory_budget: About how many bytes idle sessions may take. Beyond it, the oldest are dropped from memory, and
+            are read from the store when they are next used.
     """
 
-    def __init__(self, agent: Agent | None = None, *, store: str | os.PathLike[str] | Store) -> None:
+    def __init__(
+        self,
+        agent: Agent[Deps, Output] | None = None,
+        *,
+        store: str | os.PathLike[str] | Store,
+        on_error: Callable[[ErrorReport], object] | None = None,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    ) -> None:
+        if not isinstance(agent, Agent | None):
+            raise TypeError(f"A kernel takes an Agent, such as Agent(provider), not {type(agent).__name__}.")
+        if not (isinstance(memory_budget, int) and memory_budget >= 0):
+            raise ValueError(f"memory_budget is a number of bytes, not {memory_budget!r}.")
         self.agent = agent
         self._store = open_store(store)
-        self._live: Pool | None = None
+        self._on_error, self._memory_budget = on_error, memory_budget
+        self._live: OpenKernel | None = None
+        self._host: HostTask | None = None
+
+    # Opening and closing
 
     async def __aenter__(self) -> Self:
         if self._live:
             raise InvalidCall("The kernel is open already.")
         await self._store.open()
         self._group = await anyio.create_task_group().__aenter__()
-        self._live = Pool(self, self._store, self._group)
+        try:
+            self._live = OpenKernel(
+                self._store,
+                self._group,
+                default_agent=lambda: self.agent,
+                make_context=self._tool_context,
+                serve=control.serve,
+                on_error=self._on_error,
+                memory_budget=self._memory_budget,
+            )
+        except BaseException:
+            await self._group.__aexit__(None, None, None)
+            await self._store.aclose()
+            raise
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None or issubclass(kind, Exception):
-                await self._pool.wind_down(abandon_folds=kind is not None)
+                await self._open.wind_down(abandon_folds=kind is not None)
         finally:
             try:
                 with anyio.CancelScope(shield=True):
-                    await self._pool.aclose()
+                    await self._open.aclose()
             finally:
                 self._live = None
                 await self._group.__aexit__(None, None, None)  # It never sees the caller's error, so never wraps it.
 
+    async def open(self) -> Self:
+        """Open the kernel without `async with`, as a notebook or a test fixture must. Close it with `aclose`.
+
+        Returns:
+            The kernel itself.
+
+        Raises:
+            InvalidCall: It is open already.
+        """
+        host = HostTask(self)
+        await host.enter()
+        self._host = host
+        return self
+
+    async def aclose(self) -> None:
+        """Close a kernel that `open` opened. Any task of the same event loop may call it, and more than once.
+
+        If this is cancelled, the kernel still closes.
+
+        Raises:
+            InvalidCall: The kernel was opened by `async with`, which must close it.
+        """
+        host, self._host = self._host, None
+        if host:
+            await host.leave()
+        elif self._live and not self._live.is_closing:
+            raise InvalidCall("The kernel was opened by `async with`. Leave that block to close it.")
+
+    @property
+    def _open(self) -> OpenKernel:
+        if not self._live:
+            raise InvalidCall("The kernel is not open. Use it inside `async with`, or after `await kernel.open()`.")
+        return self._live
+
+    def _tool_context(self, port: TurnPort, spec: TurnSpec, call_id: str, report: Callable[[str], None]) -> CallContext:
+        return ToolContext(port.session_id, port.turn.turn_id, call_id, spec.deps, report, self, port)
+
+    # Turns
+
+    @overload
     async def process_turn(
-        self,
-        session_id: str,
-        prompt: Prompt,
-        *,
-        output_type: type[Output] | None = None,
-        **options: Unpack[TurnOptions],
-    ) -> Turn[Output]:
-        """Take a turn, after any that are ahead of it. Raises `TurnFailed`. Cancellation stops the turn."""
-        return await self._run(session_id, prompt or "", output_type, options)
+        self, session_id: str, prompt: Prompt, *, output_type: None = None, **options: Unpack[TurnOptions[Deps]]
+    ) -> Turn[Output]: ...
+    @overload
+    async def process_turn(
+        self, session_id: str, prompt: Prompt, *, output_type: TypeForm[T], **options: Unpack[TurnOptions[Deps]]
+    ) -> Turn[T]: ...
+    async def process_turn(self, session_id: str, prompt: Prompt, **options: Any) -> Turn[Any]:
+        """Take a turn, after any that are ahead of it in this session. Cancellation stops the turn.
 
+        Args:
+            session_id: An id that you choose. The session is created by its first write.
+            prompt: Text, a list of text and `Media`, or several user messages.
+
+        Keyword Args:
+            agent (Agent): Another agent than the kernel's, for this call alone. If the session has been handed to an
+                agent that this one's hand-offs lead to, that agent takes the turn.
+            turn_id (str): An id for the turn. A call with the same id and prompt returns the first turn, and does not
+                run a second.
+            context (str | Mapping): Facts that change, such as the date. They are logged with the message, so the
+                instructions stay cached.
+            output_type (type): The type that the answer must have, in place of the agent's.
+            deps (Deps): Your own objects, for tools and hooks. They are not logged.
+            settings (ModelSettings): Laid over the agent's.
+
+        Returns:
+            The turn as it ended. Check its `status`, since it may be waiting for an approval or have met a limit.
+
+        Raises:
+            TurnFailed: An error, which is its `__cause__`, ended the turn.
+            ContextBudgetExhausted: The request cannot be made to fit. If it never could, nothing is logged.
+            Blocked: A hook refused the prompt. Nothing is logged.
+            InvalidCall: There is no agent, or `turn_id` has been used with another prompt.
+            ValueError: The prompt is empty.
+            TypeError: A keyword is unknown.
+        """
+        return await turns.run_turn(self._open, session_id, turns.turn_spec(self._open, prompt or "", options))
+
+    @overload
     async def resume_turn(
-        self, session_id: str, *, output_type: type[Output] | None = None, **options: Unpack[ResumeOptions]
-    ) -> Turn[Output]:
-        """Continue the session's last turn, if it ended as anything but `completed`."""
-        return await self._run(session_id, None, output_type, cast(TurnOptions, options))
+        self, session_id: str, *, output_type: None = None, **options: Unpack[ResumeOptions[Deps]]
+    ) -> Turn[Output]: ...
+    @overload
+    async def resume_turn(
+        self, session_id: str, *, output_type: TypeForm[T], **options: Unpack[ResumeOptions[Deps]]
+    ) -> Turn[T]: ...
+    async def resume_turn(self, session_id: str, **options: Any) -> Turn[Any]:
+        """Continue the session's last turn, if it ended as anything but `completed`. Cancellation stops it again.
 
-    @asynccontextmanager
-    async def stream_turn(
-        self,
-        session_id: str,
-        prompt: Prompt | None,
-        *,
-        output_type: type[Output] | None = None,
-        **options: Unpack[TurnOptions],
-    ) -> AsyncIterator[TurnStream[Output]]:
-        """Take a turn, or with `None` resume one, and stream it. Leaving the block early stops it."""
-        with self._session(session_id) as session:
-            job = self._job(session, prompt, output_type, options)
-            job.feed = Feed()
-            await turns.submit(job)
-        stream: TurnStream[Output] = TurnStream(job, job.feed)
-        try:
-            yield stream
-        finally:
-            await turns.abandon(job)
-        if not stream.exhausted:
-            turns.result_of(job)
+        Args:
+            session_id: The session.
 
+        Keyword Args:
+            agent (Agent): Needed if the turn ran with another model, other instructions or other tools.
+            deps (Deps): Needed if the turn began with it. So are `output_type` and `settings`.
+            output_type (type): As for `process_turn`.
+            settings (ModelSettings): As for `process_turn`.
+            only_interrupted (bool): Resume only a turn whose process died. Of several workers that find the same
+                interrupted turn, one then runs it.
+
+        Returns:
+            The turn as it ended, with the id that it had.
+
+        Raises:
+            InvalidCall: There is no turn to resume, or a keyword that it needs is missing.
+            NotFound: There is no such session.
+            TurnFailed: As for `process_turn`.
+        """
+        return await turns.run_turn(self._open, session_id, turns.turn_spec(self._open, None, options))
+
+    @overload
+    def stream_turn(
+        self, session_id: str, prompt: Prompt | None, *, output_type: None = None, **options: Unpack[TurnOptions[Deps]]
+    ) -> AbstractAsyncContextManager[TurnStream[Output]]: ...
+    @overload
+    def stream_turn(
+        self, session_id: str, prompt: Prompt | None, *, output_type: TypeForm[T], **options: Unpack[TurnOptions[Deps]]
+    ) -> AbstractAsyncContextManager[TurnStream[T]]: ...
+    def stream_turn(
+        self, session_id: str, prompt: Prompt | None, **options: Any
+    ) -> AbstractAsyncContextManager[TurnStream[Any]]:
+        """Take a turn and stream it. Leaving the block early, or being cancelled, stops the turn.
+
+        It takes the keywords, and raises the errors, of `process_turn` or of `resume_turn`.
+
+        Args:
+            session_id: The session.
+            prompt: As for `process_turn`, or `None` to resume the last turn.
+
+        Returns:
+            A context manager that gives the stream.
+        """
+        return turns.stream_turn(self._open, session_id, turns.turn_spec(self._open, prompt, options))
+
+    @overload
     async def start_turn(
-        self,
-        session_id: str,
-        prompt: Prompt | None,
-        *,
-        output_type: type[Output] | None = None,
-        **options: Unpack[TurnOptions],
-    ) -> Turn[Output]:
-        """As `stream_turn`, but return once the turn is durable. It goes on whatever becomes of the caller."""
-        with self._session(session_id) as session:
-            job = self._job(session, prompt, output_type, options)
-            same = (
-                other for other in (session.job, *session.queue) if other and other.turn.turn_id == job.turn.turn_id
-            )
-            twin = next(same, None)
-            job = twin or job
-            job.announced = job.announced or anyio.Event()
-            if not twin:
-                job.context.run(inside.set, ())
-                await turns.submit(job)
-            if not job.started_at:
-                await job.announced.wait()
-        return job.turn if job.started_at else turns.result_of(job)
+        self, session_id: str, prompt: Prompt | None, *, output_type: None = None, **options: Unpack[TurnOptions[Deps]]
+    ) -> Turn[Output]: ...
+    @overload
+    async def start_turn(
+        self, session_id: str, prompt: Prompt | None, *, output_type: TypeForm[T], **options: Unpack[TurnOptions[Deps]]
+    ) -> Turn[T]: ...
+    async def start_turn(self, session_id: str, prompt: Prompt | None, **options: Any) -> Turn[Any]:
+        """Start a turn, and return once its request is durable. The turn goes on whatever becomes of the caller.
 
-    @asynccontextmanager
-    async def follow(
+        It takes the keywords of `process_turn` or of `resume_turn`, and raises what they do if the turn cannot begin.
+
+        Args:
+            session_id: The session.
+            prompt: As for `process_turn`, or `None` to resume the last turn.
+
+        Returns:
+            The turn as it stands. To see the rest, `follow` the session after `turn.first_seq - 1`.
+        """
+        return await turns.start_turn(self._open, session_id, turns.turn_spec(self._open, prompt, options))
+
+    # Controlling a session, from any process
+
+    def follow(
         self, session_id: str, *, after: int = 0, forever: bool = False
-    ) -> AsyncIterator[AsyncIterator[Update]]:
-        """The events after `after`, then live updates until the session is idle, or `forever`."""
-        with self._session(session_id) as session:
-            async with aclosing(follow(session, max(after, 0), forever)) as updates:
-                yield updates
+    ) -> AbstractAsyncContextManager[AsyncIterator[Update]]:
+        """Read a session as it happens: logged events, the text of the reply in progress, and then live updates.
+
+        If the turn's process has died, the reader gets a `TurnEnded` with the status `interrupted`. That one is not
+        logged yet, and has the `seq` of the last event that is. Leaving the block does not affect the session.
+
+        Args:
+            session_id: The session.
+            after: The last event that the reader already has.
+            forever: Go on waiting for later turns. Otherwise the updates end when the session is idle.
+
+        Returns:
+            A context manager that gives the updates.
+        """
+        return control.following(self._open, session_id, after, forever)
 
     async def steer(self, session_id: str, text: str) -> None:
-        """Log a message that the running turn hears at its next step. With no turn running, the next one hears it."""
-        await self._stand(session_id, text, "steer")
+        """Log a message that the running turn hears at its next step. With no turn running, the next one hears it.
+
+        Args:
+            session_id: The session.
+            text: The message. It is durable when this returns.
+
+        Raises:
+            NotFound: There is no such session.
+            Blocked: A hook refused it.
+            ContextBudgetExhausted: It would leave no room for a request.
+        """
+        await control.say(self._open, session_id, user_message(text, "steer"))
 
     async def stop(self, session_id: str) -> bool:
-        """End the turn and the fold that this kernel is running for the session, and say whether there was either."""
-        session = self._pool.sessions.get(check_id(session_id, "session id"))
-        running = [work for work in (session.job, session.fold) if work] if session else []
-        for work in running:
-            work.scope.cancel()
-        for work in running:
-            if work not in inside.get():
-                await work.done.wait()
-        return bool(running)
+        """End the session's running turn, and the fold beside it, and wait until they have ended.
 
-    async def approve(self, session_id: str, call_id: str) -> None:
-        """Allow one of `turn.pending_approvals`. It runs when the turn is resumed."""
-        await self._append(session_id, partial(edits.verdict, session_id, call_id, True, ""))
+        The text so far is kept, open calls are closed, and the turn can be resumed. Turns that are queued still run.
 
-    async def deny(self, session_id: str, call_id: str, reason: str = "") -> None:
-        await self._append(session_id, partial(edits.verdict, session_id, call_id, False, reason))
+        Args:
+            session_id: The session.
+
+        Returns:
+            Whether there was anything to stop.
+        """
+        return await control.stop(self._open, session_id)
 
     async def pin(self, session_id: str, text: str) -> int:
-        """Add a standing rule, which survives every fold verbatim. Returns its id."""
-        return await self._stand(session_id, text, "pin")
+        """Add a standing rule, which survives every fold word for word.
+
+        Args:
+            session_id: The session.
+            text: The rule.
+
+        Returns:
+            The pin's id, for `unpin`.
+
+        Raises:
+            Blocked: A hook refused it.
+            ContextBudgetExhausted: It would leave no room for a request.
+        """
+        return await control.say(self._open, session_id, user_message(text, "pin"))
 
     async def unpin(self, session_id: str, pin_id: int) -> None:
-        await self._append(session_id, partial(edits.unpin, session_id, pin_id))
+        """Withdraw a pin. The model is told that it no longer applies.
+
+        Args:
+            session_id: The session.
+            pin_id: What `pin` returned.
+
+        Raises:
+            NotFound: There is no such pin.
+        """
+        await self._open.append(session_id, partial(edits.unpin, session_id, pin_id))
+
+    async def approve(self, session_id: str, call_id: str, arguments: Mapping[str, Any] | None = None) -> None:
+        """Allow a call that waits for approval. It runs when the turn is resumed. Approving again does nothing.
+
+        Args:
+            session_id: The session.
+            call_id: From `turn.pending_approvals`, or from the streamed `ApprovalRequested`.
+            arguments: All the arguments to run it with, in place of the model's. The model is told.
+
+        Raises:
+            NotFound: No such call is waiting.
+            InvalidCall: It has been answered otherwise, or the arguments are not valid for its tool.
+        """
+        await answers.approve(self._open, session_id, call_id, arguments)
+
+    async def deny(self, session_id: str, call_id: str, reason: str = "") -> None:
+        """Refuse a call that waits for approval. The model is told when the turn is resumed.
+
+        Args:
+            session_id: The session.
+            call_id: As for `approve`.
+            reason: For the model.
+
+        Raises:
+            NotFound: No such call is waiting.
+            InvalidCall: It has been approved.
+        """
+        answer = ApprovalAnswered(call_id, False, clean(reason))
+        await self._open.append(session_id, partial(edits.verdict, session_id, answer))
+
+    async def submit_result(
+        self,
+        session_id: str,
+        call_id: str,
+        result: object,
+        *,
+        agent: Agent[Any, Any] | None = None,
+        deps: Deps | None = None,
+    ) -> None:
+        """Answer a call of an external tool. Once all have their results, call `resume_turn`.
+
+        Args:
+            session_id: The session.
+            call_id: From `turn.pending_results`.
+            result: Anything that a tool may return, or an exception for a call that failed.
+            agent: The agent whose `around_tool` hooks see the result first, if not the kernel's.
+            deps: For those hooks.
+
+        Raises:
+            NotFound: No such call is waiting, perhaps because it has been answered.
+            TypeError: The result has no JSON form.
+        """
+        await answers.submit_result(self._open, session_id, call_id, result, agent, deps)
 
     async def compact_session(
         self,
@@ -183,145 +411,325 @@ class RuntimeKernel:
         focus: str | None = None,
         summarize: Summarizer | None = None,
         checkpoint_id: str | None = None,
-        agent: Agent | None = None,
+        agent: Agent[Any, Any] | None = None,
     ) -> ContextCompactionOutcome:
-        """Fold now, beside any running turn. A failure is an outcome. Cancellation stops the fold."""
-        with self._session(session_id) as session:
-            refuse_self_wait(session, "compact_session", Fold)
-            agent = agent or self.agent
-            setup = await self._pool.equip(agent, with_servers=False) if agent else None
-            self._pool.close_later(summarize)
-            chosen_id = None if checkpoint_id is None else check_id(checkpoint_id, "checkpoint id")
-            fold = Fold(session, "manual", setup, False, new_id("fold"), focus and clean(focus), summarize, chosen_id)
-            try:
-                while not fold.done.is_set():
-                    await (await session.ask(Compact(fold))).done.wait()
-            finally:
-                fold.scope.cancel()
-        if fold.error:
-            raise fold.error
-        return fold.outcome
+        """Fold now, beside any running turn. Cancellation stops the fold, and leaves the view as it was.
 
-    async def read_turn(self, session_id: str, turn_id: str) -> Turn[Any]:
-        log = self._log(session_id)
-        head = await replay.existing_head(log)
-        if not (turn := await replay.load_turn(log, check_id(turn_id, "turn id"), head.count)):
-            raise NotFound(f"Session {session_id!r} has no turn {turn_id!r}.")
-        if turn.status == "running" and not await is_owned(log):
-            moved = await log.head() != head
-            return await self.read_turn(session_id, turn_id) if moved else replace(turn, status="interrupted")
-        return turns.with_output(
-            turn, codec_for(self.agent.output_type) if self.agent and self.agent.output_type else None
-        )
+        Args:
+            session_id: The session.
+            focus: What the summary should give most room to.
+            summarize: Who writes it, in place of the agent's summarizer. With no agent either, the ledger does.
+            checkpoint_id: An id for the checkpoint.
+            agent: The agent whose model and policy apply, if not the one in charge.
+
+        Returns:
+            What came of it. A summarizer's failure is an outcome, and is not raised.
+        """
+        chosen_id = None if checkpoint_id is None else check_id(checkpoint_id, "checkpoint id")
+        return await control.compact(self._open, session_id, focus and clean(focus), summarize, chosen_id, agent)
+
+    # Reading
+
+    async def read_turn(self, session_id: str, turn_id: str) -> Turn[Output]:
+        """A turn as it stands, or a fold by hand.
+
+        Args:
+            session_id: The session.
+            turn_id: The turn.
+
+        Returns:
+            The turn. Its status is `interrupted` if its process has died.
+
+        Raises:
+            NotFound: There is no such session or turn.
+        """
+        return await turns.read_turn(self._open, session_id, turn_id)
 
     async def read_events(self, session_id: str, *, after: int = 0, limit: int | None = None) -> list[Event]:
-        """The log, or up to `limit` of its events after the one numbered `after`. An unknown session has none."""
-        return await self._log(session_id, strict=True).read_whole(max(after, 0), limit)
+        """The raw log, with all that has been folded or taken back.
+
+        Args:
+            session_id: The session. One that does not exist has no events.
+            after: The last event to leave out.
+            limit: The most events to give.
+
+        Returns:
+            The events, in order.
+        """
+        return await self._open.log(session_id, strict=True).read_whole(max(after, 0), limit)
 
     async def read_context(self, session_id: str, at: int | None = None) -> replay.Context:
-        """What the model sees now, or after the event `at`. A reply's `asked_at` gives the request that it answered."""
-        return await replay.load_context(self._log(session_id), at)
+        """What the model sees now, or saw earlier.
+
+        Args:
+            session_id: The session.
+            at: The event after which to look. A reply's `asked_at` gives the request that it answered.
+
+        Returns:
+            The instructions, tools and messages, with their size.
+
+        Raises:
+            NotFound: There is no such session or event.
+        """
+        return await replay.load_context(self._open.log(session_id), at)
 
     async def read_usage(self, session_id: str) -> Usage:
-        """All that the session has used, its summarizers and sub-agents included."""
-        log = self._log(session_id)
-        return (await replay.load_view(log, await replay.existing_head(log))).state.usage
+        """The tokens that a session has used.
+
+        Args:
+            session_id: The session.
+
+        Returns:
+            The total, with summarizers and sub-agents. A fork counts only what it has used since it was made.
+
+        Raises:
+            NotFound: There is no such session.
+        """
+        return await replay.load_usage(self._open.log(session_id))
 
     async def read_cost(self, session_id: str, turn_id: str | None = None) -> Decimal:
-        """What the session, or one turn, cost in US dollars at list prices. It needs the `cost` extra."""
-        await (self.read_turn(session_id, turn_id) if turn_id else replay.existing_head(self._log(session_id)))
-        return await cost_of(self._log(session_id), turn_id)
+        """What a session, or one turn, has cost. It needs the `cost` extra.
 
-    async def search_history(self, session_id: str, query: str, limit: int = 5) -> list[Hit]:
-        return await search(self._log(session_id), clean(query), limit)
+        Args:
+            session_id: The session.
+            turn_id: The turn, if not all of them.
+
+        Returns:
+            US dollars at list prices, counted as by `read_usage`.
+
+        Raises:
+            NotFound: There is no such session or turn, or no price for its model.
+        """
+        log = self._open.log(session_id)
+        await (self.read_turn(session_id, turn_id) if turn_id else log.existing_head())
+        return await cost_of(log, turn_id)
+
+    async def search_history(
+        self, session_id: str, query: str, limit: int = 5, *, include_rewound: bool = False
+    ) -> list[Hit]:
+        """Search a session's messages, folded or not.
+
+        Args:
+            session_id: The session.
+            query: Words, a question, a phrase or a name. It is always plain text.
+            limit: The most hits to give.
+            include_rewound: Also search what has been taken back.
+
+        Returns:
+            The hits, best first.
+        """
+        return await search(self._open.log(session_id), clean(query), limit, include_rewound=include_rewound)
 
     async def verify_session(self, session_id: str) -> Audit:
-        """Audit the whole log. Raises `CorruptLog`, naming the first bad event."""
-        return await audit(self._log(session_id, strict=True))
+        """Check every event, image and checkpoint against the hash chain.
 
-    async def import_messages(self, session_id: str, messages: Iterable[Mapping[str, Any] | Message]) -> int:
-        """Append a history of OpenAI Chat dicts or messages, all or nothing. Returns how many events that took."""
-        mended = await to_thread.run_sync(lambda: mend_history(from_chat(messages)))
-        return len(await self._append(session_id, partial(edits.history, session_id, mended)))
+        Args:
+            session_id: The session.
+
+        Returns:
+            What was checked, and the chain's last value.
+
+        Raises:
+            CorruptLog: It names the first event that is wrong.
+            NotFound: There is no such session.
+        """
+        return await audit(self._open.log(session_id, strict=True))
+
+    # Listing
+
+    async def list_sessions(
+        self,
+        *,
+        after: str | SessionInfo = "",
+        limit: int = 100,
+        where: Mapping[str, str] | None = None,
+        status: Status | None = None,
+        order: Order = "id",
+        subagents: bool = False,
+    ) -> list[SessionInfo]:
+        """One page of sessions.
+
+        Args:
+            after: The last session of the page before, or its id.
+            limit: The most to give.
+            where: Only sessions whose metadata has all of these keys and values.
+            status: Only sessions whose latest turn has this status. `interrupted` finds what a dead worker left.
+            order: By `id`, or the most `recent` first.
+            subagents: Include the sessions of sub-agents.
+
+        Returns:
+            The page. There are no more once it is shorter than `limit`.
+        """
+        return await listing.list_sessions(self._open.store, after, limit, where or NO_FILTER, status, order, subagents)
+
+    async def read_session(self, session_id: str) -> SessionInfo:
+        """One session, as `list_sessions` would give it.
+
+        Args:
+            session_id: The session.
+
+        Returns:
+            Its size, status and metadata.
+
+        Raises:
+            NotFound: There is no such session.
+        """
+        if not (info := await self._open.store.info(check_id(session_id, "session id"))):
+            raise NotFound(f"There is no session {session_id!r}.")
+        return (await listing.with_true_status(self._open.store, [info]))[0]
+
+    async def set_metadata(self, session_id: str, metadata: Mapping[str, str | None]) -> None:
+        """Merge your own keys into a session's metadata, such as its user and its title. No model is shown them.
+
+        Args:
+            session_id: The session. It is created if need be.
+            metadata: Keys of up to 128 characters, and values of up to 4,096. `None` removes a key.
+
+        Raises:
+            InvalidCall: A key or a value is not such text.
+        """
+        changes = listing.checked_metadata(metadata, may_remove=True)
+        while not await self._open.store.set_metadata(check_id(session_id, "session id"), changes):
+            await control.create(self._open, session_id)
+
+    # Moving history in and out
+
+    async def import_messages(self, session_id: str, messages: Iterable[Mapping[str, Any] | Imported]) -> int:
+        """Append a history, all or nothing. Calls that have no result are closed.
+
+        Args:
+            session_id: The session. It is created if need be.
+            messages: OpenAI Chat dicts or messages. A leading system message serves as the instructions of an agent
+                that has none. A `Rewound` or a `SummaryImported` among them counts these items from 1.
+
+        Returns:
+            How many events that took.
+
+        Raises:
+            ValueError: A message is malformed. The error gives its number.
+            InvalidCall: A turn is running.
+        """
+        mended = await to_thread.run_sync(mend_history, messages)
+        return len(await self._open.append(session_id, partial(edits.history, session_id, mended)))
 
     async def export_messages(self, session_id: str) -> list[dict[str, Any]]:
-        """The whole history, folded or not, as OpenAI Chat dicts."""
-        return to_chat(await self._log(session_id).read_whole())
+        """The whole conversation, folded or not, less what has been taken back.
+
+        Args:
+            session_id: The session.
+
+        Returns:
+            OpenAI Chat dicts.
+        """
+        return to_chat(remaining_events(await self._open.log(session_id).read_whole()))
 
     async def import_events(self, session_id: str, events: Sequence[Event]) -> None:
-        """Make a new session from all that `read_events` gave for another, which may be in another store."""
+        """Make a new session with the same log and digest as another, which may be in another store.
+
+        Args:
+            session_id: The new session.
+            events: All that `read_events` gave for the other.
+
+        Raises:
+            ValueError: They are not a whole log.
+            InvalidCall: The session exists already.
+        """
         await to_thread.run_sync(check_whole_log, events)
-        await self._append(session_id, partial(edits.whole_log, session_id, events))
+        await self._open.append(session_id, partial(edits.whole_log, session_id, events))
 
     async def fork_session(self, session_id: str, new_id: str, at: int | None = None) -> int:
-        """Copy the log up to the event `at`, or else up to the last at which no call is open. Returns that event."""
-        return await lineage.fork(self._log(session_id), check_id(new_id, "session id"), at)
+        """Copy a session, with its checkpoints and metadata, and without its open calls or approvals.
 
-    async def list_sessions(self, *, after: str = "", limit: int = 100) -> list[SessionInfo]:
-        """A page of sessions in order of id. For the next, pass the last id as `after`."""
-        return await self._pool.store.sessions(clean(after), max(limit, 0))
+        Args:
+            session_id: The session to copy.
+            new_id: The copy's id.
+            at: The last event to copy. By default it is the last at which no call is open.
+
+        Returns:
+            The last event that was copied.
+
+        Raises:
+            NotFound: There is no such session or event.
+            InvalidCall: `new_id` exists, or calls are open at that event.
+        """
+        return await family.fork(self._open.log(session_id), check_id(new_id, "session id"), at)
+
+    # Taking things back
+
+    async def rewind(self, session_id: str, turn_id: str) -> None:
+        """Go back to just before a turn, to edit its message or to have it answered anew. A running turn is stopped.
+
+        What is taken back stays in the log, and leaves the view, the ledger and the model's search. What its tools did
+        is not undone.
+
+        Args:
+            session_id: The session.
+            turn_id: The first turn to take back. Its id can then be used again.
+
+        Raises:
+            NotFound: There is no such session or turn, or it has been taken back already.
+        """
+        await erasing.rewind(self._open, session_id, turn_id)
+
+    async def redact(self, session_id: str, text: str) -> Redaction:
+        """Erase a text for good, from a session and those of its sub-agents, all or nothing. A running turn is stopped.
+
+        Args:
+            session_id: The session.
+            text: Matched exactly, and also as JSON and URLs escape it. It is replaced by `[redacted]`.
+
+        Returns:
+            How many events held it, and which forks still do.
+
+        Raises:
+            NotFound: There is no such session.
+            ValueError: The text is shorter than 3 characters.
+            NotScrubbed: It is erased, but another program keeps the old bytes in the store's files. Try again later.
+        """
+        return await erasing.redact(self._open, session_id, text)
 
     async def delete_session(self, session_id: str) -> None:
-        """Stop the session and remove all of it, with its sub-agents' sessions. Its forks are unharmed."""
-        with self._session(session_id) as session:
-            refuse_self_wait(session, "delete_session", Job, Fold)
-            for job in list(session.queue):
-                session.cancel(job)
-            await self.stop(session_id)
-            for child in await lineage.own_children(session.log):
-                await self.delete_session(child)
-            await session.ask(Delete())
+        """Remove a session and those of its sub-agents, all or nothing. Its forks are unharmed.
 
-    @property
-    def _pool(self) -> Pool:
-        if not self._live:
-            raise InvalidCall("The kernel is not open. Use it inside `async with`.")
-        return self._live
+        A turn that this kernel is running is stopped. One in another process is not, so `stop` it first.
 
-    def _log(self, session_id: str, *, strict: bool = False) -> LogReader:
-        return LogReader(self._pool.store, check_id(session_id, "session id"), strict=strict)
+        Args:
+            session_id: The session. If it does not exist, nothing happens.
 
-    @contextmanager
-    def _session(self, session_id: str) -> Iterator[Session]:
-        session = self._pool.hold(check_id(session_id, "session id"))
-        try:
-            yield session
-        finally:
-            session.pool.let_go(session)
+        Raises:
+            NotScrubbed: It is deleted, but another program keeps its bytes in the store's files. Try again later.
+        """
+        await erasing.delete(self._open, session_id)
 
-    def _job(self, session: Session, prompt: Prompt | None, output_type: object, options: TurnOptions) -> Job:
-        refuse_self_wait(session, "A turn", Job, Fold)
-        if not (agent := options.get("agent") or self.agent):
-            raise InvalidCall("A turn needs an agent. Give one to the kernel, or pass agent=.")
-        turn_id, typed = options.get("turn_id"), output_type or agent.output_type
-        return Job(
-            session,
-            Turn(session.id, new_id("turn") if turn_id is None else check_id(turn_id, "turn id")),
-            agent,
-            () if prompt is None else turns.opening_messages(prompt, options, output_type),
-            may_repeat=turn_id is not None,
-            may_switch=options.get("agent") is not None,
-            deps=options.get("deps"),
-            output=codec_for(typed) if typed else None,
+
+@dataclass(frozen=True)
+class ToolContext(CallContext[Deps]):
+    """Given to a tool's parameter of this type, which the model never sees.
+
+    Attributes:
+        kernel: The kernel. A tool may read, pin, steer or fold its own session. A call that would wait for its own
+            turn raises `SessionBusy`.
+    """
+
+    kernel: RuntimeKernel[Deps, Any]
+    _port: TurnPort = field(repr=False)
+
+    async def delegate(self, agent: Agent[Any, Any], task: str) -> str:
+        """Have another agent do a task, in a new session that is linked to this one. Cancellation stops it.
+
+        It gets this turn's `deps`. Its usage counts towards this turn, even if it fails.
+
+        Args:
+            agent: The sub-agent.
+            task: All that it needs to know, since it sees nothing of this session.
+
+        Returns:
+            Its answer.
+
+        Raises:
+            TurnFailed: Its turn failed.
+            InvalidCall: It did not finish, its answer was cut off, or agents are nested more than 4 deep.
+        """
+        return await subagents.delegate(
+            self.kernel._open, self._port, self.call_id, agent, task, self.deps, self._report
         )
-
-    async def _run(
-        self, session_id: str, prompt: Prompt | None, output_type: object, options: TurnOptions
-    ) -> Turn[Any]:
-        with self._session(session_id) as session:
-            job = self._job(session, prompt, output_type, options)
-            await turns.submit(job)
-            await turns.wait_for(job, job.done)
-        return turns.result_of(job)
-
-    async def _append(self, session_id: str, write: Callable[[View], Awaitable[Sequence[Event]]]) -> list[Event]:
-        with self._session(session_id) as session:
-            logged: list[Event] = await session.ask(Append(write))
-        return logged
-
-    async def _stand(self, session_id: str, text: str, kind: UserKind) -> int:
-        message = user_message(text, kind)
-        with self._session(session_id) as session:
-            agent = session.job.agent if session.job else self.agent
-            setup = await self._pool.equip(agent, with_servers=False) if agent else None
-            return (await self._append(session_id, partial(edits.standing_message, session_id, message, setup)))[0].seq

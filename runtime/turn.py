@@ -19,6 +19,7 @@ from .log.events import (
     CompactionFailed,
     Event,
     Finish,
+    ResultRequested,
     ResultsPruned,
     Status,
     ToolResult,
@@ -30,23 +31,55 @@ from .log.events import (
 Output = TypeVar("Output", default=Any)
 
 
-class PendingApproval(Struct, frozen=True):
-    """A call that waits for `approve` or `deny`. `call_id` is the kernel's, and `call` is what the model wrote."""
+class _PendingCall(Struct, frozen=True):
+    """A call that a turn is waiting on.
+
+    Attributes:
+        call_id: The id to answer it by.
+        call: The call as the model wrote it.
+    """
 
     call_id: str
     call: ToolCall
 
     @property
     def name(self) -> str:
+        """The tool's name."""
         return self.call.name
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The call's arguments, as plain JSON values."""
         return msgspec.json.decode(self.call.arguments.strip() or "{}", type=dict[str, Any])
 
 
+class PendingApproval(_PendingCall, frozen=True):
+    """A call that waits for `RuntimeKernel.approve` or `RuntimeKernel.deny`."""
+
+
+class PendingResult(_PendingCall, frozen=True):
+    """A call of an external tool that waits for `RuntimeKernel.submit_result`."""
+
+
 class Turn(Struct, Generic[Output], frozen=True):
-    """`text`, `finish` and `calls` are those of the latest reply. `reason` says why a turn did not complete."""
+    """One request and all that has followed from it so far.
+
+    Attributes:
+        session_id: Its session.
+        turn_id: Its id.
+        status: Whether it is running, or how it ended.
+        text: The text of the latest reply.
+        output: The answer as an `output_type`, once the turn has completed.
+        reason: Why the turn did not complete.
+        finish: How the latest reply ended. `length` means that the output cap cut `text` off.
+        calls: The calls of the latest reply.
+        steps: How many replies there have been.
+        usage: Its tokens, with those of its sub-agents and folds.
+        pending_approvals: The calls that wait to be approved or denied.
+        context_compaction_outcome: What came of the latest fold during it.
+        first_seq: Its first event.
+        pending_results: The external calls that wait for their results.
+    """
 
     session_id: str
     turn_id: str
@@ -61,6 +94,7 @@ class Turn(Struct, Generic[Output], frozen=True):
     pending_approvals: tuple[PendingApproval, ...] = ()
     context_compaction_outcome: ContextCompactionOutcome | None = None
     first_seq: int = 0
+    pending_results: tuple[PendingResult, ...] = ()
 
 
 def outcome_of(event: CheckpointRecorded | ResultsPruned | CompactionFailed) -> ContextCompactionOutcome:
@@ -71,6 +105,11 @@ def outcome_of(event: CheckpointRecorded | ResultsPruned | CompactionFailed) -> 
         reason, checkpoint_id = "degraded" if event.checkpoint.degraded else "", event.checkpoint.checkpoint_id
     sizes = event.tokens_before, event.tokens_after
     return ContextCompactionOutcome("compacted", reason or None, "", checkpoint_id, *sizes, event.turn_id)
+
+
+def as_approved(call: ToolCall, answer: ApprovalAnswered | None) -> ToolCall:
+    """The call as it is to be run: with other arguments, if it was approved with others."""
+    return replace(call, arguments=answer.arguments) if answer and answer.arguments else call
 
 
 def advance(turn: Turn[Output], event: Event) -> Turn[Output]:
@@ -84,9 +123,17 @@ def advance(turn: Turn[Output], event: Event) -> Turn[Output]:
         case TurnEnded():
             outcome = event.outcome or turn.context_compaction_outcome
             return replace(turn, status=event.status, reason=event.reason, context_compaction_outcome=outcome)
-        case ToolResult() | ApprovalAnswered() if turn.pending_approvals:
-            pending = tuple(asked for asked in turn.pending_approvals if asked.call.id != event.call_id)
-            return replace(turn, pending_approvals=pending)
+        case ToolResult() if turn.pending_approvals or turn.pending_results:
+            approvals = tuple(each for each in turn.pending_approvals if each.call.id != event.call_id)
+            results = tuple(each for each in turn.pending_results if each.call.id != event.call_id)
+            return replace(turn, pending_approvals=approvals, pending_results=results)
+        case ApprovalAnswered():
+            approvals = tuple(each for each in turn.pending_approvals if each.call.id != event.call_id)
+            calls = tuple(as_approved(call, event) if call.id == event.call_id else call for call in turn.calls)
+            return replace(turn, pending_approvals=approvals, calls=calls)
+        case ResultRequested():
+            awaited = [PendingResult(call.id, call) for call in turn.calls if call.id == event.call_id]
+            return replace(turn, pending_results=(*turn.pending_results, *awaited))
         case ApprovalRequested():
             asked = [PendingApproval(event.approval_id, call) for call in turn.calls if call.id == event.call_id]
             return replace(turn, pending_approvals=(*turn.pending_approvals, *asked))

@@ -13,10 +13,14 @@ class _Update(Struct, frozen=True, gc=False, tag_field="type"):
 
 
 class TextDelta(_Update, frozen=True, tag="text_delta"):
+    """More of the reply's text."""
+
     text: str
 
 
 class ThinkingDelta(_Update, frozen=True, tag="thinking_delta"):
+    """More of the model's thinking."""
+
     text: str
 
 
@@ -25,15 +29,21 @@ class TextReset(_Update, frozen=True, tag="text_reset"):
 
 
 class FoldStarted(_Update, frozen=True, tag="fold_started"):
+    """A fold has begun, of a view of this many `tokens`."""
+
     trigger: Trigger
     tokens: int
 
 
 class FoldProgress(_Update, frozen=True, tag="fold_progress"):
+    """The fold has come to this `stage`, such as `summarizing`."""
+
     stage: str
 
 
 class FoldEnded(_Update, frozen=True, tag="fold_ended"):
+    """The fold is over, with this `outcome`."""
+
     outcome: ContextCompactionOutcome
 
 
@@ -47,3 +57,4 @@ class ToolProgress(_Update, frozen=True, tag="tool_progress"):
 
 Delta = TextDelta | ThinkingDelta | TextReset
 Update = Delta | FoldStarted | FoldProgress | FoldEnded | ToolProgress | Event
+"""Anything that a stream gives its reader."""

@@ -69,7 +69,7 @@ async def existing_session(
 
 async def all_sessions(kernel: RuntimeKernel) -> list[SessionInfo]:
     found: list[SessionInfo] = []
-    while page := await kernel.list_sessions(after=found[-1].session_id if found else "", limit=1000):
+    while page := await kernel.list_sessions(after=found[-1].session_id if found else "", limit=1000, subagents=True):
         found += page
     return found
 

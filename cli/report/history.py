@@ -63,7 +63,7 @@ def _estimate(view: View, steps: list[Step], shown: int) -> int:
     """Build on the step before, of `shown` messages. An import's usage knows of compactions that its log does not."""
     if steps and view.reset_at <= steps[-1].asked_at:
         return steps[-1].tokens + sum(size.tokens() for size in view.sizes[shown:])
-    return view.estimate()
+    return view.total.tokens()
 
 
 def _step(reply: AssistantMessage, asked_at: int, tokens: int, view: View) -> Step:

@@ -1,170 +1,162 @@
-"""Writes the checkpoint for a frozen prefix: natively, with a summarizer, or as a last resort from the ledger alone."""
+"""Reads the events that a planned fold covers, and has a summarizer or the provider write their checkpoint."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import copy
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
 
 import anyio
 from anyio import to_thread
-from msgspec import Struct
 from msgspec.structs import replace
 
-from foldline.kernel.history.reader import PAGE
-from foldline.kernel.session.messages import Fold
-from foldline.kernel.user_code import contained
-from foldline.runtime.compaction.budget import Budget
-from foldline.runtime.compaction.cut import FRAME_TOKENS, Cut
-from foldline.runtime.compaction.planner import author_of, build_history_compact_checkpoint
-from foldline.runtime.compaction.summarizer import Span, awaited, summarize_span
+from foldline.kernel.errors import describe
+from foldline.kernel.history.reader import LogReader
+from foldline.kernel.model_call import HookedProvider
+from foldline.kernel.ports import FoldPort, FoldSpec
+from foldline.kernel.user_code import call_user_code, contained
+from foldline.runtime.compaction.draft import Draft
+from foldline.runtime.compaction.plan import Summarize
+from foldline.runtime.compaction.summarizer import Summarizer, summarize_span
 from foldline.runtime.errors import SummaryRejected
-from foldline.runtime.ledger.extract import extend_ledger
-from foldline.runtime.ledger.render import render_ledger
-from foldline.runtime.ledger.share import ledger_beside, ledger_share
 from foldline.runtime.log.checkpoint import Coverage, HistoryCompactCheckpoint
-from foldline.runtime.log.events import Message, ToolResult
-from foldline.runtime.log.ledger import Ledger
-from foldline.runtime.provider import CompactingProvider, Request, model_name
+from foldline.runtime.log.content import Usage
+from foldline.runtime.log.events import Event, Message, ToolResult, UsageRecorded
+from foldline.runtime.log.rewind import remaining_ranges
+from foldline.runtime.provider import CompactingProvider, model_name
 from foldline.runtime.sizing.size import size_of
-from foldline.runtime.sizing.tokens import count_tokens
 from foldline.runtime.updates import FoldProgress
-from foldline.runtime.view.render import show_checkpoint
+from foldline.runtime.view.render import show_result
 
-from .summarizers import ExtractiveSummarizer
+from .summarizers import ExtractiveSummarizer, ModelSummarizer
 
-_REBUILD_WINDOWS = 6  # How much a rebuild reads at most.
-_REBUILD_CLIP = 2000  # Characters of each result that it reads.
+STALL_SECONDS = 180.0  # Unless the policy has a deadline, a summarizer is given up after this long with no progress.
 
+_LONGEST_RESULT = (
+    200_000  # Characters. The start and end of a longer result stand for it, so that memory stays bounded.
+)
 
-class Frozen(Struct, frozen=True, kw_only=True):
-    """All that a fold takes from the view, so that the session can move on."""
-
-    cut: Cut
-    budget: Budget
-    previous: HistoryCompactCheckpoint | None
-    request: Request | None  # The covered messages as the provider named `origin` has been seeing them.
-    origin: str
-    limit: int  # The most that the request may come to afterwards.
-    unsendable: bool
-    native_refused: bool
-
-    def size_with(self, checkpoint: HistoryCompactCheckpoint) -> int:
-        native = checkpoint.native.tokens if checkpoint.native else 0
-        return self.cut.kept + size_of(show_checkpoint(checkpoint)).tokens() + native
+# When a summary is written again from the raw log, after a degraded or native checkpoint:
+_REBUILD_CHARACTERS_PER_TOKEN = 12  # How much is read at most, for each token of the usable window.
+_REBUILD_CLIP = 2000  # Characters of each result.
+_REBUILD_PAGE = 200  # Events.
 
 
-class Draft:
-    """`events` are the newly covered messages, and `ledger` is rolled forward over them."""
-
-    def __init__(self, fold: Fold, frozen: Frozen, coverage: Coverage, events: list[Message], ledger: Ledger) -> None:
-        self.fold, self.frozen, self.events, self.ledger = fold, frozen, events, ledger
-        self._build = partial(
-            build_history_compact_checkpoint,
-            coverage,
-            previous=frozen.previous,
-            ledger=ledger,
-            checkpoint_id=fold.checkpoint_id,
-        )
+class CheckpointWriter:
+    def __init__(self, port: FoldPort, spec: FoldSpec, draft: Draft, gone: Sequence[range]) -> None:
+        self._port, self._spec, self._plan, self._gone = port, spec, draft.plan, gone
+        self.draft = draft
+        deadline = spec.folding.policy.deadline
+        self._ends_at = anyio.current_time() + deadline if deadline else None
 
     @classmethod
-    async def read(cls, fold: Fold, frozen: Frozen) -> Draft:
-        log, previous, boundary = fold.session.log, frozen.previous, frozen.cut.boundary
+    async def prepare(cls, port: FoldPort, spec: FoldSpec, plan: Summarize) -> CheckpointWriter:
+        log, boundary = port.log, plan.cut.boundary
         coverage = Coverage(boundary, (await log.head_at(boundary)).digest.hex())
-        events = await log.read(previous.coverage.boundary + 1 if previous else 1, boundary)
-        messages = [event for event in events if isinstance(event, Message)]
-        roll = partial(extend_ledger, previous.ledger if previous else None, messages, frozen.cut.room)
-        return cls(fold, frozen, coverage, messages, await to_thread.run_sync(roll))
+        gone = await log.taken_back((await log.head()).count)
+        messages = await _messages(log, plan.previous.coverage.boundary + 1 if plan.previous else 1, boundary, gone)
+        return cls(port, spec, await to_thread.run_sync(Draft, plan, coverage, messages, spec.checkpoint_id), gone)
 
-    async def write(self) -> HistoryCompactCheckpoint:
-        """Every failure is raised as `SummaryRejected`."""
-        deadline = self.fold.policy.deadline
-        with anyio.move_on_after(deadline):
-            return await self._native() or await self._summarized()
-        raise SummaryRejected(f"{deadline:g} s", "deadline")
+    def ways_to_write(self) -> list[Callable[[], Awaitable[HistoryCompactCheckpoint]]]:
+        """In the order to try them. Each raises `SummaryRejected` if it fails."""
+        spec, plan, provider = self._spec, self._plan, self._spec.folding.provider
+        wanted = spec.folding.policy.native and not spec.summarize and spec.trigger != "refusal"
+        fits = plan.request is not None and plan.cut.shown_tokens <= plan.budget.usable
+        can = provider is not None and provider.name == plan.origin and isinstance(provider, CompactingProvider)
+        return [self._natively, self._with_summarizer] if wanted and fits and can else [self._with_summarizer]
 
-    def degraded(self) -> HistoryCompactCheckpoint:
-        self._report("falling back to the ledger")
-        previous, room = self.frozen.previous, self.frozen.cut.room
-        summary = previous.summary if previous and count_tokens(previous.summary) <= room * 3 // 4 else ""
-        text = render_ledger(self.ledger, room - count_tokens(summary))
-        return self._build(summary, ledger_text=text, author=ExtractiveSummarizer.name, degraded=True)
+    async def _natively(self) -> HistoryCompactCheckpoint:
+        provider, request = self._spec.folding.provider, self._plan.request
+        assert provider and request and isinstance(provider, CompactingProvider)
+        self._port.publish(FoldProgress("compacting natively"))
+        try:
+            # It gets half of the time, so that a summary can still be written if it hangs.
+            with anyio.fail_after((self._spec.folding.policy.deadline or STALL_SECONDS) / 2), contained():
+                state, usage = await provider.compact(request, self._spec.focus)
+            self._spend([(model_name(provider), usage)], provider)
+            return self.draft.with_native(state)
+        except Exception as error:
+            self._port.publish(FoldProgress("native compaction failed"))
+            raise SummaryRejected(describe(error), "native_failed") from error
 
-    async def _native(self) -> HistoryCompactCheckpoint | None:
-        """The provider's own compaction, or `None` if that is not wanted or does not work."""
-        fold, frozen, cut = self.fold, self.frozen, self.frozen.cut
-        if not (fold.setup and fold.policy.native) or fold.summarize or fold.trigger == "refusal":
-            return None
-        provider = fold.setup.agent.provider
-        if not (isinstance(provider, CompactingProvider) and provider.name == frozen.origin and frozen.request):
-            return None
-        if cut.shown_tokens > frozen.budget.usable:
-            return None
-        self._report("compacting natively")
-        with suppress(Exception), anyio.move_on_after(fold.policy.deadline / 2):
-            state, usage = await provider.compact(frozen.request, fold.focus)
-            fold.spent.append((model_name(provider), usage))
-            text = render_ledger(self.ledger, min(ledger_share(None, cut.room), frozen.limit - cut.kept - state.tokens))
-            checkpoint = self._build(native=state, ledger_text=text, author=f"native:{provider.name}")
-            if frozen.size_with(checkpoint) <= frozen.limit:
-                return checkpoint
-        self._report("native compaction failed")
-        return None
+    async def _with_summarizer(self) -> HistoryCompactCheckpoint:
+        port, review = self._port, self._spec.folding.policy.review
+        summarize = self._summarizer()
+        scope = anyio.CancelScope()
 
-    async def _summarized(self) -> HistoryCompactCheckpoint:
-        fold, frozen, cut = self.fold, self.frozen, self.frozen.cut
-        summarize = fold.summarize or (fold.setup.agent.summarize if fold.setup else ExtractiveSummarizer())
-        share, review = ledger_share(summarize, cut.room), fold.policy.review
-        earlier, omitted = await self._unsummarized()
-        span = Span(
-            events=[*earlier, *self.events],
-            token_budget=max(cut.room - share, 1),
-            previous_summary=(frozen.previous.summary or None) if frozen.previous else None,
-            focus=fold.focus,
-            ledger=self.ledger,
-            omitted=omitted,
-            request=frozen.request,
-            request_tokens=cut.shown_tokens,
-            origin=frozen.origin,
-            context_window=frozen.budget.window,
-            report=self._report,
-            spent=fold.spent,
+        def progress() -> None:
+            scope.deadline = self._ends_at or min(anyio.current_time() + STALL_SECONDS, port.needed_by)
+
+        def report(stage: str) -> None:
+            progress()
+            port.publish(FoldProgress(stage))
+
+        span = replace(self.draft.span_for(summarize, *await self._unsummarized()), report=report, progress=progress)
+        began = anyio.current_time()
+        progress()
+        try:
+            with scope:
+                guarded_review = review and partial(call_user_code, review)
+                summary = await summarize_span(span, lambda span: call_user_code(summarize, span), guarded_review)
+                return self.draft.with_summary(summary, summarize)
+        finally:
+            self._spend(span.spent, getattr(summarize, "provider", None))
+        raise SummaryRejected(f"{self._spec.folding.policy.deadline or round(scope.deadline - began):g} s", "deadline")
+
+    def _summarizer(self) -> Summarizer:
+        folding = self._spec.folding
+        own_model = ModelSummarizer(folding.provider) if folding.provider else None
+        summarize = self._spec.summarize or folding.summarizer or own_model or ExtractiveSummarizer()
+        if isinstance(summarize, ModelSummarizer) and folding.hooks and folding.hooks.around_model:
+            assert folding.hook_context
+            summarize = copy.copy(summarize)
+            summarize.provider = HookedProvider(summarize.provider, folding.hooks, folding.hook_context)
+        return summarize
+
+    def _spend(self, spent: Sequence[tuple[str, Usage]], provider: object) -> None:
+        """One event for each request, since a price can depend on a request's size."""
+        vendor = getattr(provider, "vendor", "")
+        self._port.spend(
+            [
+                UsageRecorded(
+                    "summarizer",
+                    Usage(summarizer_input_tokens=usage.input_tokens, summarizer_output_tokens=usage.output_tokens),
+                    model,
+                    vendor,
+                    usage,
+                )
+                for model, usage in spent
+            ]
         )
-        summary = await summarize_span(span, _guarded(summarize), _guarded(review) if review else None)
-        if len(summary) > frozen.limit * 32:
-            raise SummaryRejected(f"it has {len(summary):,} characters", "summary_too_long")
-        text = ledger_beside(summary, self.ledger, share, frozen.limit - cut.kept - FRAME_TOKENS, cut.room)
-        checkpoint = self._build(summary, ledger_text=text, author=author_of(summarize))
-        if (after := frozen.size_with(checkpoint)) > frozen.limit:
-            reason = "no_gain" if after >= cut.before else "summary_too_long"
-            raise SummaryRejected(f"it leaves {after:,} tokens", reason)
-        return checkpoint
 
     async def _unsummarized(self) -> tuple[list[Message], int]:
         """The newest messages that the last checkpoint covers and its summary does not, and how many events remain."""
-        if not (previous := self.frozen.previous):
+        if not (previous := self._plan.previous):
             return [], 0
         found: list[Message] = []
-        characters = _REBUILD_WINDOWS * self.frozen.budget.usable * 2
-        for last in range(previous.coverage.boundary, previous.summarized, -PAGE):
-            for event in reversed(await self.fold.session.log.read(max(last - PAGE, previous.summarized) + 1, last)):
-                if isinstance(event, ToolResult) and len(event.text) > _REBUILD_CLIP:
-                    event = replace(event, clip=_REBUILD_CLIP)
-                if isinstance(event, Message):
-                    characters -= getattr(event, "clip", 0) or size_of(event).bound
-                    if characters < 0:
-                        return found[::-1], event.seq - previous.summarized
-                    found.append(event)
+        characters = _REBUILD_CHARACTERS_PER_TOKEN * self._plan.budget.usable
+        for last in range(previous.coverage.boundary, previous.summarized, -_REBUILD_PAGE):
+            first = max(last - _REBUILD_PAGE, previous.summarized) + 1
+            for message in reversed(await _messages(self._port.log, first, last, self._gone)):
+                message = _shortened(message, _REBUILD_CLIP)
+                if (characters := characters - size_of(message).bound) < 0:
+                    return found[::-1], message.seq - previous.summarized
+                found.append(message)
         return found[::-1], 0
 
-    def _report(self, stage: str) -> None:
-        self.fold.session.publish(FoldProgress(stage))
+
+async def _messages(log: LogReader, first: int, last: int, gone: Sequence[range]) -> list[Message]:
+    return [
+        _shortened(event, _LONGEST_RESULT)
+        for run in remaining_ranges(first, last, gone)
+        async for page in log.pages(*run)
+        for _, event in page
+        if isinstance(event, Message)
+    ]
 
 
-def _guarded(users: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    async def call(*arguments: object) -> Any:
-        with contained():
-            return await awaited(users(*arguments))
-
-    return call
+def _shortened(event: Event, length: int) -> Message:
+    assert isinstance(event, Message)
+    if not isinstance(event, ToolResult) or len(event.text) <= length:
+        return event
+    return replace(show_result(replace(event, clip=min(event.clip or length, length))), clip=0)

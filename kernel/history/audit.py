@@ -9,38 +9,53 @@ from msgspec import Struct
 
 from foldline.runtime.errors import CorruptLog
 from foldline.runtime.log.chain import GENESIS, encode_event, link, media_of
-from foldline.runtime.log.events import CheckpointRecorded, Event
+from foldline.runtime.log.events import CheckpointRecorded, Event, Redacted
 
-from .reader import LogReader, label_of
-from .replay import existing_head
+from .reader import LogReader
+from .seal import label_of
 
 
 class Audit(Struct, frozen=True):
-    """A log that verified. Keep `digest` somewhere else, and it also proves later that no one rewrote these events."""
+    """A log that verified. `str()` gives a notice fit to show a user.
+
+    Attributes:
+        session_id: The session.
+        events: How many events it has.
+        checkpoints: How many of them are checkpoints.
+        digest: The hash chain's last value, in hex. Kept somewhere else, it proves later that nobody rewrote the log.
+        redactions: How often text has been redacted. Each time changes the digests from the first event that held it.
+    """
 
     session_id: str
     events: int
     checkpoints: int
     digest: str
+    redactions: int = 0
 
     def __str__(self) -> str:
-        events, checkpoints = (
+        events, checkpoints, redactions = (
             f"{count:,} {noun}{'s' * (count != 1)}"
-            for count, noun in ((self.events, "event"), (self.checkpoints, "checkpoint"))
+            for count, noun in (
+                (self.events, "event"),
+                (self.checkpoints, "checkpoint"),
+                (self.redactions, "redaction"),
+            )
         )
-        return f"{events} and {checkpoints} verified, up to digest {self.digest[:16]}."
+        verified = f"{events} and {checkpoints} verified, up to digest {self.digest[:16]}."
+        return f"{verified} The log records {redactions}." if self.redactions else verified
 
 
 async def audit(log: LogReader) -> Audit:
-    head, session_id = await existing_head(log), log.session_id
+    head, session_id = await log.existing_head(), log.session_id
     known: set[str | None] = {None}
-    checkpoints = 0
+    checkpoints = redactions = 0
     digest = GENESIS
     async for page in log.pages(1, head.count):
         for row, event in page:
             digest = row.digest
             if event.seq != row.seq or row.label != label_of(event):
                 raise CorruptLog(session_id, row.seq, "it is filed under the wrong number or label")
+            redactions += isinstance(event, Redacted)
             if media_of(event):
                 await log.with_media(event)
             if isinstance(event, CheckpointRecorded):
@@ -55,7 +70,7 @@ async def audit(log: LogReader) -> Audit:
         raise CorruptLog(session_id, head.count, "it does not match the session's head")
     if await log.store.read(session_id, head.count + 1, head.count + 1) and await log.head() == head:
         raise CorruptLog(session_id, head.count + 1, "it lies beyond the session's head")
-    return Audit(session_id, head.count, checkpoints, digest.hex())
+    return Audit(session_id, head.count, checkpoints, digest.hex(), redactions)
 
 
 def check_whole_log(events: Sequence[Event]) -> None:

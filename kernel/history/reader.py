@@ -1,80 +1,36 @@
-"""Moves events between a session's log and its store: sealed on the way in, checked link by link on the way out."""
+"""Reads a session's events from its store, and checks the hash chain link by link as it goes."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping
+from types import MappingProxyType
 
 import msgspec
 from msgspec.structs import replace
 
 from foldline.kernel.errors import NotFound
-from foldline.kernel.stores.base import Blob, Head, Row, Store
+from foldline.kernel.stores.base import EMPTY, Head, Row, Store
 from foldline.runtime.errors import CorruptLog, FoldlineError
-from foldline.runtime.log.chain import GENESIS, MAX_EVENT_BYTES, decode_event, encode_event, link, media_of
-from foldline.runtime.log.checkpoint import ContextCompactionOutcome
+from foldline.runtime.log.chain import GENESIS, decode_event, link, media_of
 from foldline.runtime.log.content import Media
-from foldline.runtime.log.events import (
-    AgentConfigured,
-    CheckpointRecorded,
-    Event,
-    Rewound,
-    SubagentStarted,
-    ThinkingDropped,
-    ToolResult,
-    TurnEnded,
-    TurnStarted,
-    UserMessage,
-)
+from foldline.runtime.log.events import DamagedCheckpoint, Event, ToolResult, UserMessage
 from foldline.runtime.log.rewind import taken_back
 
-PAGE = 1000  # Events read at a time, so that a long log never holds the event loop or the store for long.
+# A page ends at either limit, so that a long log never holds the event loop, the store or much memory.
+PAGE = 1000
+PAGE_BYTES = 4_000_000
 
+_LABELS_AT_ONCE = 64
+_NO_STUBS: Mapping[int, Event] = MappingProxyType({})
 
-class EventRefused(FoldlineError, ValueError):
-    """An event is too large or malformed, so nothing was logged."""
-
-
-def label_of(event: Event) -> str | None:
-    """The label under which the store can find this event without a scan."""
-    match event:
-        case TurnStarted() | TurnEnded(outcome=ContextCompactionOutcome()):
-            return f"turn:{event.turn_id}"
-        case CheckpointRecorded():
-            return "checkpoint"
-        case AgentConfigured():
-            return "agent"
-        case SubagentStarted():
-            return "child"
-        case Rewound():
-            return "rewind"
-    return None
-
-
-def seal(events: Sequence[Event], head: Head) -> tuple[list[Row], list[Blob]]:
-    """Encode and chain numbered events. Raises `EventRefused` for one that could not be read back."""
-    rows: list[Row] = []
-    blobs: list[Blob] = []
-    digest = head.digest
-    for event in events:
-        try:
-            body = encode_event(event)
-            decode_event(body)
-        except (msgspec.MsgspecError, TypeError, UnicodeError, RecursionError) as error:
-            raise EventRefused(f"This {event.type} cannot be logged: {error}") from None
-        media = media_of(event)
-        if (size := len(body) + sum(len(part.data) for part in media)) > MAX_EVENT_BYTES:
-            raise EventRefused(f"This {event.type} has {size:,} bytes, and the limit is {MAX_EVENT_BYTES:,}.")
-        digest = link(digest, body)
-        rows.append(Row(event.seq, digest, body, label_of(event)))
-        blobs += [Blob(event.seq, part.sha256, part.data) for part in media]
-    return rows, blobs
+Page = list[tuple[Row, Event]]
 
 
 class LogReader:
-    """Reads one session's stored events. Whatever is missing or changed raises `CorruptLog`.
+    """Whatever is missing or changed raises `CorruptLog`.
 
-    The exception is a damaged checkpoint, which holds no history. Unless `strict`, it reads as a plain reset.
+    The exception is a damaged checkpoint, which holds no history. Unless `strict`, it reads as a `DamagedCheckpoint`.
     """
 
     def __init__(self, store: Store, session_id: str, *, strict: bool = False) -> None:
@@ -85,49 +41,86 @@ class LogReader:
     async def head(self) -> Head:
         return await self.store.head(self.session_id)
 
+    async def existing_head(self, at: int | None = None) -> Head:
+        """The head now, or as it was after the event `at`. Raises `NotFound` if there is no such session or event."""
+        head = await self.head()
+        if not head.count:
+            raise NotFound(f"There is no session {self.session_id!r}.")
+        if at is not None and not 0 < at <= head.count:
+            raise NotFound(f"Session {self.session_id!r} has events 1 to {head.count}, not {at}.")
+        return head if at is None else await self.head_at(at)
+
     async def head_at(self, seq: int) -> Head:
         """The head as it was when the log had `seq` events."""
         if not seq:
-            return Head(0, GENESIS)
-        rows = await self.store.read(self.session_id, seq, seq)
+            return EMPTY
+        rows = await self.store.read(self.session_id, seq, seq, None, (seq,))
         if not rows:
             raise await self._missing(seq)
         return Head(seq, rows[0].digest)
 
+    async def is_owned(self) -> bool:
+        """Whether some kernel has the session at this moment."""
+        return bool(await self.store.owned([self.session_id]))
+
     async def locate(self, label: str, last: int, limit: int = 1) -> list[int]:
+        """The newest `limit` events up to `last` that have this label, newest first."""
         return await self.store.locate(self.session_id, label, last, limit)
+
+    async def locate_all(self, label: str, last: int, after: int = 0) -> list[int]:
+        """All the events after `after` and up to `last` that have this label, oldest first."""
+        found: list[int] = []
+        while last > after:
+            some = await self.locate(label, last, _LABELS_AT_ONCE)
+            found += (seq for seq in some if seq > after)
+            last = some[-1] - 1 if len(some) == _LABELS_AT_ONCE else 0
+        return found[::-1]
 
     async def taken_back(self, last: int) -> list[range]:
         """The ranges of `seq` that the rewinds up to the event `last` took back, in order."""
-        return taken_back([await self.event(seq) for seq in reversed(await self.locate("rewind", last, 1_000_000))])
+        return taken_back([await self.event(seq) for seq in await self.locate_all("rewind", last)])
 
-    async def pages(self, first: int, last: int) -> AsyncIterator[list[tuple[Row, Event]]]:
-        """Events `first` to `last`, which must exist, each with its row. Their media has no data yet."""
-        for start in range(first, last + 1, PAGE):
-            yield await self.page(start, min(start + PAGE - 1, last))
+    async def pages(self, first: int, last: int, stubs: Mapping[int, Event] = _NO_STUBS) -> AsyncIterator[Page]:
+        """Events `first` to `last`, which must exist, each with its row. Their media has no data yet.
 
-    async def page(self, first: int, last: int) -> list[tuple[Row, Event]]:
-        found = {row.seq: row for row in await self.store.read(self.session_id, max(first - 1, 1), last)}
-        if gap := next((seq for seq in range(max(first - 1, 1), last + 1) if seq not in found), None):
-            if gap > first:
-                await self.page(first, gap - 1)  # Damage before the gap is named first.
-            raise await self._missing(gap)
-        digest = GENESIS if first == 1 else found[first - 1].digest
-        page: list[tuple[Row, Event]] = []
-        for seq in range(first, last + 1):
-            row = found[seq]
-            digest = link(digest, row.body)
-            if digest != row.digest and row.label == "checkpoint" and not self.strict:
-                digest = row.digest
-                page.append((row, ThinkingDropped(seq=seq)))
-                continue
-            if digest != row.digest:
-                raise CorruptLog(self.session_id, seq, "its bytes do not match the hash chain")
-            try:
-                page.append((row, decode_event(row.body)))
-            except msgspec.MsgspecError as error:
-                raise CorruptLog(self.session_id, seq, f"it is no event that this release knows ({error})") from None
+        An event that has a stand-in among `stubs` is not read, and the stand-in takes its place.
+        """
+        while first <= last:
+            page = await self.page(first, min(first + PAGE - 1, last), stubs)
+            first += len(page)
+            yield page
+
+    async def page(self, first: int, last: int, stubs: Mapping[int, Event] = _NO_STUBS) -> Page:
+        """The event `first`, and as many of those up to `last` as fit in a page."""
+        skip = [
+            first - 1,
+            *(seq for seq in stubs if first <= seq <= last),
+        ]  # Of the row before, only the digest counts.
+        rows = iter(await self.store.read(self.session_id, max(first - 1, 1), last, PAGE_BYTES, skip))
+        digest = GENESIS
+        if first > 1:
+            if not (before := next(rows, None)) or before.seq != first - 1:
+                raise await self._missing(first - 1)
+            digest = before.digest
+        page: Page = []
+        for seq, row in enumerate(rows, first):
+            if row.seq != seq:
+                break  # The next page starts at the gap, and names it.
+            page.append((row, stubs[seq] if seq in stubs else self._checked(row, digest)))
+            digest = row.digest
+        if not page:
+            raise await self._missing(first)
         return page
+
+    def _checked(self, row: Row, digest_before: bytes) -> Event:
+        if link(digest_before, row.body) != row.digest:
+            if row.label == "checkpoint" and not self.strict:
+                return DamagedCheckpoint(seq=row.seq)
+            raise CorruptLog(self.session_id, row.seq, "its bytes do not match the hash chain")
+        try:
+            return decode_event(row.body)
+        except msgspec.MsgspecError as error:
+            raise CorruptLog(self.session_id, row.seq, f"it is no event that this release knows ({error})") from None
 
     async def _missing(self, seq: int) -> FoldlineError:
         if not (await self.head()).count:

@@ -2,33 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from anyio import to_thread
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from foldline.kernel.errors import NotFound
 from foldline.kernel.stores.base import Head
 from foldline.runtime.errors import CorruptLog
 from foldline.runtime.log.checkpoint import HistoryCompactCheckpoint
-from foldline.runtime.log.content import ToolSpec
+from foldline.runtime.log.content import ToolSpec, Usage
 from foldline.runtime.log.events import (
     AgentConfigured,
     CheckpointRecorded,
+    Event,
     Message,
+    ResultsPruned,
+    Rewound,
     TurnEnded,
     TurnStarted,
     UserMessage,
 )
+from foldline.runtime.log.rewind import is_taken_back, remaining_ranges
+from foldline.runtime.log.state import as_carried
 from foldline.runtime.turn import Turn, advance
 from foldline.runtime.view.render import as_text
 from foldline.runtime.view.view import View
 
 from .reader import PAGE, LogReader
+from .seal import turn_label
+
+_FOLD_EVENTS = 8  # A fold by hand is found by its end, which at most this many of its other events precede.
+_SHORT_TURN = 32  # Events. Most turns are read whole with the first page of this size.
 
 
 class Context(Struct, frozen=True):
-    """What the model sees after the event `seq`. `marks` are low, soft and high, and are 0 before any turn."""
+    """What the model sees at some point in a session. `str()` gives it as text.
+
+    Attributes:
+        seq: The event after which this holds.
+        instructions: The system prompt.
+        tools: The tools that are offered, the recall tools included.
+        messages: The messages, as they are shown.
+        tokens: The request's size.
+        context_window: The model's window, as far as the session has learned it. It is 0 before any turn.
+        marks: The low, soft and high marks. They are 0 before any turn.
+        checkpoint: The checkpoint that stands in for older events.
+        pins: The pins that hold.
+        handed_to: The name of the agent that the session has been handed to, or `""`.
+    """
 
     seq: int
     instructions: str
@@ -39,88 +62,147 @@ class Context(Struct, frozen=True):
     marks: tuple[int, int, int]
     checkpoint: HistoryCompactCheckpoint | None
     pins: list[UserMessage]
+    handed_to: str = ""
 
     def __str__(self) -> str:
         instructions = [f"[instructions]\n{self.instructions}"] if self.instructions else []
         return "\n\n".join([*instructions, *map(as_text, self.messages)])
 
 
-async def existing_head(log: LogReader) -> Head:
-    head = await log.head()
-    if not head.count:
-        raise NotFound(f"There is no session {log.session_id!r}.")
-    return head
-
-
-async def head_at(log: LogReader, at: int | None) -> Head:
-    """The head now, or as it was after the event `at`."""
-    head = await existing_head(log)
-    if at is not None and not 0 < at <= head.count:
-        raise NotFound(f"Session {log.session_id!r} has events 1 to {head.count}, not {at}.")
-    return head if at is None else await log.head_at(at)
-
-
 async def load_view(log: LogReader, head: Head) -> View:
     """The view after `head`: its newest usable checkpoint, what that carries, and the tail."""
-    checkpoint = await _usable_checkpoint(log, head.count)
-    view = View(checkpoint)
-    for seq in checkpoint.carried if checkpoint else ():
-        view.apply(await log.with_media(await log.event(seq)))
-    await extend_view(log, view, checkpoint.coverage.boundary + 1 if checkpoint else 1, head)
+    if not head.count:
+        return View()
+    gone = await log.taken_back(head.count)
+    checkpoint = await _usable_checkpoint(log, head.count, gone)
+    boundary = checkpoint.coverage.boundary if checkpoint else 0
+    view = View(checkpoint, await _carried(log, checkpoint.carried) if checkpoint else ())
+    stubs = await _stubs(log, boundary, head.count, gone)
+    for first, last in remaining_ranges(boundary + 1, head.count, gone):
+        async for page in log.pages(first, last, stubs):
+            for row, event in page:
+                view.apply(await log.with_media(event) if b'"media"' in row.body else event)
+            if row.seq == head.count and row.digest != head.digest:
+                raise CorruptLog(log.session_id, row.seq, "it does not match the session's head")
     return view
 
 
-async def load_context(log: LogReader, at: int | None) -> Context:
-    view = await load_view(log, await head_at(log, at))
-    tokens, agent = await to_thread.run_sync(view.tokens), view.state.agent
-    window, marks = (agent.context_window, agent.marks) if agent else (0, (0, 0, 0))
-    window = min(filter(None, (view.state.learned.context_window, view.state.learned.ceiling, window)), default=0)
-    pins = list(view.state.pins.values())
-    return Context(
-        view.head, view.instructions, view.tools, view.messages, tokens, window, marks, view.checkpoint, pins
-    )
+def needs_new_view(view: View, event: Event) -> bool:
+    """Whether `event` changes where the view starts from, so that it cannot simply be applied."""
+    if isinstance(event, AgentConfigured):
+        return event.provider != view.origin and view.folded_at > 0  # A native checkpoint serves only one provider.
+    return isinstance(event, CheckpointRecorded | Rewound)
 
 
-async def extend_view(log: LogReader, view: View, first: int, head: Head) -> None:
-    async for page in log.pages(first, head.count):
-        for row, event in page:
-            view.apply(await log.with_media(event) if b'"media"' in row.body else event)
-            if row.seq == head.count and row.digest != head.digest:
-                raise CorruptLog(log.session_id, row.seq, "it does not match the session's head")
-
-
-async def _usable_checkpoint(log: LogReader, last: int) -> HistoryCompactCheckpoint | None:
+async def _usable_checkpoint(log: LogReader, last: int, gone: Sequence[range]) -> HistoryCompactCheckpoint | None:
     before = last
-    while found := await log.locate("checkpoint", before):
-        before, record = found[0] - 1, await log.event(found[0])
-        if not isinstance(record, CheckpointRecorded):
+    while found := await _newest(log, "checkpoint", before, gone):
+        before = found.seq - 1
+        if not isinstance(found, CheckpointRecorded):
             continue
-        checkpoint = record.checkpoint
-        if checkpoint.native and not checkpoint.serves(await _origin(log, last)):
-            continue
+        checkpoint = found.checkpoint
+        if checkpoint.native:
+            agent = await _newest(log, "agent", last, gone)
+            if not (isinstance(agent, AgentConfigured) and checkpoint.serves(agent.provider)):
+                continue
         if (await log.head_at(checkpoint.coverage.boundary)).digest.hex() == checkpoint.source_digest:
             return checkpoint
     return None
 
 
-async def _origin(log: LogReader, last: int) -> str:
-    events = [await log.event(seq) for seq in await log.locate("agent", last)]
-    return next((event.provider for event in events if isinstance(event, AgentConfigured)), "")
+async def _newest(log: LogReader, label: str, last: int, gone: Sequence[range]) -> Event | None:
+    while found := await log.locate(label, last):
+        if not is_taken_back(found[0], gone):
+            return await log.event(found[0])
+        last = found[0] - 1
+    return None
 
 
-async def load_turn(log: LogReader, turn_id: str, last: int) -> Turn[Any] | None:
-    """The turn as its events up to `last` leave it. If it has no end there, its status is `running`."""
-    marks = await log.locate(f"turn:{turn_id}", last, limit=1_000_000)
-    if not marks:
-        return None
+async def _carried(log: LogReader, seqs: Sequence[int]) -> list[Event]:
+    events: list[Event] = []
+    for _, neighbours in groupby(enumerate(seqs), key=lambda pair: pair[1] - pair[0]):
+        run = [seq for _, seq in neighbours]
+        events += [await log.with_media(event) for event in await log.read(run[0], run[-1])]
+    return as_carried(events)
+
+
+async def _stubs(log: LogReader, after: int, last: int, gone: Sequence[range]) -> dict[int, Event]:
+    prunes = [
+        await log.event(seq) for seq in await log.locate_all("prune", last, after) if not is_taken_back(seq, gone)
+    ]
+    return {stub.seq: stub for prune in prunes if isinstance(prune, ResultsPruned) for stub in prune.stubs}
+
+
+async def load_context(log: LogReader, at: int | None) -> Context:
+    view = await load_view(log, await log.existing_head(at))
+    state, agent = view.state, view.state.agent
+    windows = state.learned.context_window, state.learned.ceiling, agent.context_window if agent else 0
+    return Context(
+        seq=view.head,
+        instructions=view.instructions,
+        tools=view.tools,
+        messages=view.messages,
+        tokens=await to_thread.run_sync(view.tokens),
+        context_window=min(filter(None, windows), default=0),
+        marks=agent.marks if agent else (0, 0, 0),
+        checkpoint=view.checkpoint,
+        pins=list(state.pins.values()),
+        handed_to=state.handed_off.agent if state.handed_off else "",
+    )
+
+
+async def load_usage(log: LogReader) -> Usage:
+    """What the session has used. What a fork was copied with was used by its source."""
+    total = (await load_view(log, await log.existing_head())).state.usage
+    info = await log.store.info(log.session_id)
+    inherited = (await load_view(log, await log.head_at(info.inherited if info else 0))).state.usage
+    return Usage(*map(int.__sub__, structs.astuple(total), structs.astuple(inherited)))
+
+
+async def turn_marks(log: LogReader, turn_id: str, last: int, *, even_taken_back: bool = False) -> list[int]:
+    """The events at which a turn was started and resumed, oldest first.
+
+    An id is free again once its turn has been taken back. `even_taken_back` finds such a turn if no other has the id.
+    """
+    if not (marks := await log.locate_all(turn_label(turn_id), last)):
+        return []
+    gone = await log.taken_back(last)
+    standing = [seq for seq in marks if not is_taken_back(seq, gone)]
+    if standing or not even_taken_back:
+        return standing
+    latest = next(taken for taken in gone if marks[-1] in taken)
+    return [seq for seq in marks if seq in latest]
+
+
+async def load_turn(log: LogReader, turn_id: str, marks: Sequence[int], last: int) -> Turn[Any]:
+    """The turn that has these `turn_marks`, as its events up to `last` leave it. With no end, it is `running`."""
     turn: Turn[Any] = Turn(log.session_id, turn_id)
-    first, size = max(marks[-1] - 8, 1), 32  # A manual fold is found by its end, which its few other events precede.
+    first, size = max(marks[0] - _FOLD_EVENTS, 1), _SHORT_TURN
     while first <= last:
-        for event in await log.read(first, min(first + size - 1, last)):
+        page = await log.page(first, min(first + size - 1, last))
+        for _, event in page:
+            if isinstance(event, TurnStarted) and event.seq == marks[0]:
+                turn = Turn(log.session_id, turn_id)  # Anything before it was of a turn that has been taken back.
+            if event.seq > marks[-1] and isinstance(event, TurnStarted | Rewound):
+                return turn
             if event.turn_id == turn_id:
                 turn = advance(turn, event)
-            done = isinstance(event, TurnEnded) and event.turn_id == turn_id and event.status == "completed"
-            if done or (isinstance(event, TurnStarted) and event.seq > marks[0]):
-                return turn
-        first, size = first + size, min(size * 4, PAGE)
+                if event.seq >= marks[0] and isinstance(event, TurnEnded) and event.status == "completed":
+                    return turn
+        first, size = first + len(page), min(size * 4, PAGE)
     return turn
+
+
+async def load_request(log: LogReader, started_at: int, last: int) -> list[UserMessage]:
+    """The user's messages that opened the turn which started at this event. They were all logged in one write."""
+    request: list[UserMessage] = []
+    first = started_at + 1
+    while first <= last:
+        page = await log.page(first, min(first + _SHORT_TURN, last))
+        for _, event in page:
+            if isinstance(event, UserMessage) and event.kind == "request":
+                request.append(await log.with_media(event))  # type: ignore[arg-type]
+            elif request or not isinstance(event, AgentConfigured | UserMessage):
+                return request
+        first += len(page)
+    return request

@@ -1,377 +1,198 @@
-"""A session's actor: the only writer of its log, and the supervisor of its runner, monitor and compactor.
+"""A session's actor: the only writer of its log, and the supervisor of its children.
 
-Children and callers send it the commands in `work.py`, and it handles one at a time. It waits for the store and for
-nothing else: never for a model, a tool, a reader, or another process's hold on the session.
+    callers ──┐                       ┌── turn runner        asks the model and runs its calls
+              ├──► mailbox ──► actor ─┼── overflow monitor   says when a fold is due
+    children ─┘                       └── compactor          proposes a prune or a checkpoint
 
-    idle ── Submit ──► starting ── Begin ──► running ── End ──► idle, or the next turn in the queue
-                                             (Commit)
+It handles the commands in `messages.py` one at a time. It waits for the store and for nothing else: never for a model,
+a tool, a reader, or another process's hold on the session. It owns the session in the store while a turn runs, and
+otherwise only within one command.
 
-It owns the session in the store from Begin to End, and otherwise only within one command. At most one fold is under
-way, in any of these states, from Compact to Propose.
+`turn_queue.py` has its handling of turns, `fold_slot.py` that of folds, and `core.py` what those two share.
 """
 
 from __future__ import annotations
 
-import contextvars
-import logging
-from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, assert_never
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any, assert_never
 
 import anyio
-from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
-from foldline.kernel import tracing
-from foldline.kernel.compaction.breaker import Breaker
-from foldline.kernel.compaction.compactor import run_fold
-from foldline.kernel.compaction.monitor import Monitor
-from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy, closed
+from foldline.kernel.errors import InUseElsewhere, SessionBusy, closed
+from foldline.kernel.history.family import descendants
 from foldline.kernel.history.reader import LogReader
-from foldline.kernel.history.replay import load_turn
-from foldline.kernel.history.writer import LogWriter
+from foldline.kernel.history.writer import in_use
 from foldline.kernel.stores.base import HeadMoved
-from foldline.kernel.turn.admission import opening
-from foldline.kernel.turn.runner import run_turn
-from foldline.runtime.log.events import (
-    AssistantMessage,
-    CheckpointRecorded,
-    Event,
-    TurnEnded,
-    TurnStarted,
-    UsageRecorded,
+
+from .core import Core, Host
+from .fold_slot import FoldSlot
+from .jobs import Job, TurnJob
+from .mailbox import Letter
+from .messages import (
+    AnyCommand,
+    Append,
+    Begin,
+    Commit,
+    Compact,
+    Complete,
+    End,
+    Propose,
+    Refresh,
+    Rewrite,
+    Stop,
+    Submit,
+    Watch,
 )
-from foldline.runtime.log.normalize import close_calls, recover
-from foldline.runtime.turn import advance
-from foldline.runtime.updates import Update
-from foldline.runtime.view.view import View
+from .supervisor import Supervisor, as_failure
+from .turn_queue import TurnQueue
 
-from .feed import Feed
-from .messages import Append, Begin, Command, Commit, Compact, Delete, End, Fold, Job, Propose, Submit
-
-if TYPE_CHECKING:
-    from .registry import Pool
-
-MAX_QUEUED_TURNS = 1000
-BUSY_SECONDS = 5.0
+_STALLED_SECONDS = 2.0  # A command that has taken this long is waiting for a store that does not answer.
 
 
-class _Letter:
-    __slots__ = ("answer", "answered", "command", "error")
+class Actor:
+    """`on_rest` is called whenever the actor finds that it has no turn, fold or command left."""
 
-    def __init__(self, command: Command) -> None:
-        self.command = command
-        self.answered = anyio.Event()
-        self.answer: Any = None
-        self.error: Exception | None = None
-
-
-class Session:
-    _children: TaskGroup
-
-    def __init__(self, pool: Pool, session_id: str) -> None:
-        self.pool = pool
-        self.id = session_id
-        self.log = LogReader(pool.store, session_id)
-        self.journal = LogWriter(self.log)
-        self.job: Job | None = None
-        self.queue: deque[Job] = deque()
-        self.fold: Fold | None = None
-        self.feeds: list[Feed] = []
-        self.holds = 0  # Callers and children who are using this actor, which is not dropped while there are any.
-        self.monitor = Monitor(self)
-        self.breaker = Breaker()
+    def __init__(self, host: Host, log: LogReader, on_rest: Callable[[Actor], None]) -> None:
+        self.core = Core(host, log)
+        self.folds = FoldSlot(self.core)
+        self.turns = TurnQueue(self.core, self.folds.breaker.turn_began)
         self.closed = anyio.Event()
-        self._post, self._mailbox = anyio.create_memory_object_stream[_Letter](64)
+        self._on_rest = on_rest
+        self._children: Supervisor | None = None
+        self._handling_since: float | None = None
 
     @property
-    def view(self) -> View:
-        return self.journal.view
+    def is_working(self) -> bool:
+        """Whether a turn, a fold or a command is under way."""
+        folds = self.folds
+        return bool(self.turns.unfinished or folds.unfinished or folds.is_looking or self.core.mailbox.unanswered)
 
     @property
-    def running(self) -> Job | None:
-        """The turn that has begun, if there is one. While there is, this actor owns the session."""
-        return self.job if self.job and self.job.started_at else None
+    def is_idle(self) -> bool:
+        """Whether it could be dropped. Indexing goes on after a fold is over, and nobody waits for that."""
+        return not (self.is_working or (self._children and self._children.running))
 
-    async def ask(self, command: Command) -> Any:
-        """Send a command and wait for the answer. Cancellation does not take back a command that has been sent."""
-        pause, deadline = 0.001, 0.0
-        while True:
-            letter = _Letter(command)
-            try:
-                self._post.send_nowait(letter)
-            except anyio.WouldBlock:
-                await self._post.send(letter)
-            except (anyio.ClosedResourceError, anyio.BrokenResourceError):
-                raise closed() from None
-            await letter.answered.wait()
-            if letter.error is None:
-                return letter.answer
-            deadline = deadline or anyio.current_time() + BUSY_SECONDS
-            contended = isinstance(letter.error, SessionBusy) and not isinstance(command, Submit)
-            if not contended or anyio.current_time() > deadline:
-                raise letter.error
-            await anyio.sleep(pause := min(pause * 1.5, 0.02))
+    @property
+    def is_stalled(self) -> bool:
+        return self._handling_since is not None and anyio.current_time() - self._handling_since > _STALLED_SECONDS
 
     async def serve(self) -> None:
-        """Runs until `close`. It is shielded, so that a cancelled application still gets its last writes made."""
+        """Runs until the mailbox closes. It is shielded, so that a cancelled application still gets its last writes."""
+        mailbox = self.core.mailbox
         try:
             with anyio.CancelScope(shield=True):
-                async with anyio.create_task_group() as self._children:
+                async with anyio.create_task_group() as group:
+                    self.core.children = self._children = Supervisor(group, self._note_change)
                     try:
-                        while letter := await self._next_letter():
+                        while letter := await mailbox.next():
                             await self._answer(letter)
-                            del letter
+                            del letter  # It may hold a large result, and the next may be long in coming.
                     finally:
-                        self._dismiss()
-        finally:  # No shield stops asyncio's own cancellation, and then children may not even have started.
-            if self.job and not self.job.done.is_set():
-                self.finish(self.job)
-            if self.fold:
-                self.finish_fold(self.fold)
-            self.pool.drop(self)
-            self.journal.forget()  # The actor is in a reference cycle, so its view would wait for a full collection.
-            self.closed.set()
+                        mailbox.refuse_the_rest()
+                        group.cancel_scope.cancel()
+                        await self.core.writer.release()
+        finally:
+            self._dismiss()
 
-    async def _answer(self, letter: _Letter) -> None:
-        self.holds += 1
+    def _dismiss(self) -> None:
+        """Leave nobody waiting. No shield stops asyncio's own cancellation, and then a child may never have started."""
+        for turn in list(self.turns.unfinished):
+            self.turns.finish(turn)
+        for fold in list(self.folds.unfinished):
+            self.folds.finish(fold)
+        for feed in self.core.feeds:
+            feed.close()
+        self.core.writer.forget()  # The actor is in a reference cycle, so its view would wait for a full collection.
+        self.closed.set()
+        self._on_rest(self)
+
+    def _note_change(self) -> None:
+        if not self.is_working:
+            for feed in self.core.feeds:
+                feed.wake()
+            self._on_rest(self)
+
+    async def _answer(self, letter: Letter) -> None:
+        core = self.core
+        self._handling_since = anyio.current_time()
         try:
             try:
                 letter.answer = await self._handle(letter.command)
             finally:
-                if not self.running:
-                    await self.journal.release()
+                if not core.running and core.writer.is_owner:
+                    await core.writer.release()
         except HeadMoved:  # The store lost its connection, and with it this kernel's ownership.
-            letter.error = SessionBusy(f"Another kernel has written to session {self.id!r}. Try again.")
-        except Exception as error:
-            letter.error = error
-        except BaseException:
+            letter.error = InUseElsewhere(f"Another kernel has written to session {core.session_id!r}. Try again.")
+        except BaseException as error:
             letter.error = closed()
-            raise
+            letter.error = as_failure(error)
+            if not letter.answered:
+                core.report("actor", letter.error)
         finally:
-            letter.answered.set()
-            self.pool.let_go(self)
+            self._handling_since = None
+            core.mailbox.answer(letter)
+            self._note_change()
 
-    def _dismiss(self) -> None:
-        """Leave nobody waiting for this actor."""
-        self.close()
-        with self._mailbox, suppress(anyio.EndOfStream):
-            while True:
-                letter = self._mailbox.receive_nowait()
-                letter.error = closed()
-                letter.answered.set()
-        for job in list(self.queue):
-            self.cancel(job)
-        for feed in self.feeds:
-            feed.close()
-        self.monitor.close()
-        self._children.cancel_scope.cancel()
-
-    async def _next_letter(self) -> _Letter | None:
-        try:
-            with suppress(anyio.WouldBlock):
-                return self._mailbox.receive_nowait()
-            return await self._mailbox.receive()
-        except anyio.EndOfStream:
-            return None
-
-    def close(self) -> None:
-        self._post.close()
-
-    def spawn(
-        self, context: contextvars.Context, child: Callable[..., Coroutine[Any, Any, None]], *args: object
-    ) -> None:
-        context.run(self._children.start_soon, child, *args)
-
-    def publish(self, update: Update) -> None:
-        if self.job and self.job.feed and self.job.started_at:
-            self.job.feed.put(update)
-        for feed in self.feeds:
-            feed.put(update)
-
-    def cancel(self, job: Job) -> None:
-        """Stop a turn, or take it out of the queue. Its `done` is set once that has happened."""
-        job.scope.cancel()
-        if job in self.queue:
-            self.queue.remove(job)
-            job.turn = replace(job.turn, status="stopped")
-            self.finish(job)
-
-    def finish(self, job: Job) -> None:
-        job.done.set()
-        if job.announced:
-            job.announced.set()
-        if job.feed:
-            job.feed.close()
-        for feed in self.feeds:
-            feed.wake()
-        self.pool.let_go(self)
-
-    def finish_fold(self, fold: Fold) -> None:
-        if self.fold is fold:
-            self.fold = None
-        fold.done.set()
-        for feed in self.feeds:
-            feed.wake()
-
-    async def _handle(self, command: Command) -> object:
+    async def _handle(self, command: AnyCommand) -> object:
+        core, turns, folds = self.core, self.turns, self.folds
         match command:
             case Commit(job, events):
-                await self._commit(job, events)
+                await turns.commit(job, events)
             case Submit(job):
-                self._submit(job)
+                return turns.submit(job)
             case Begin():
-                return await self._begin(command)
-            case End():
-                return await self._end(command)
-            case Append(write):
-                await self._take_over()
-                return await self._append(await write(self.view), self.running.turn.turn_id if self.running else "")
+                return await turns.begin(command)
+            case Complete(job, events):
+                return await turns.complete(job, events)
+            case End(job, ending):
+                await turns.end(job, ending)
+            case Stop():
+                return self._stop(command)
+            case Watch():
+                folds.watch(command)
             case Compact(fold):
-                return await self._compact(fold)
-            case Propose():
-                return await self._propose(command)
-            case Delete():
-                await self.journal.own()
-                if self.running:
-                    raise SessionBusy(f"Session {self.id!r} cannot be deleted while it keeps getting new turns.")
-                await self.log.store.delete(self.id)
-                self.journal.forget()
+                return await folds.compact(fold)
+            case Propose(fold, proposal):
+                return await folds.propose(fold, proposal)
+            case Append(edit):
+                await core.take_over()
+                return await core.append(await edit(core.view))
+            case Refresh():
+                await core.refresh()
+            case Rewrite():
+                return await self._rewrite(command)
             case _:
                 assert_never(command)
         return None
 
-    def _submit(self, job: Job) -> None:
-        if len(self.queue) >= MAX_QUEUED_TURNS:
-            raise SessionBusy(f"Session {self.id!r} already has {MAX_QUEUED_TURNS:,} turns waiting.")
-        if self.pool.closing:
-            raise closed()
-        self.holds += 1
-        self.queue.append(job)
-        self._start_next()
-
-    def _start_next(self) -> None:
-        if self.queue and not self.job:
-            self.job = job = self.queue.popleft()
-            self.spawn(job.context, run_turn, job)
-
-    async def _begin(self, begin: Begin) -> bool:
-        job, journal = begin.job, self.journal
-        await journal.own()
-        if job.messages and not job.may_repeat and journal.sound:
-            # The head that this actor knows is nearly always right, and the append is refused if it is not.
-            try:
-                return await self._open(begin)
-            except (HeadMoved, ContextBudgetExhausted):
-                pass
-        await journal.catch_up()
-        state = self.view.state
-        if not job.messages and (state.status in (None, "completed") or not self.view.messages):
-            problem = NotFound if not journal.head.count else InvalidCall
-            raise problem(f"Session {self.id!r} has no unfinished turn to resume.")
-        if job.may_repeat or not job.messages:
-            turn_id = job.turn.turn_id if job.messages else state.turn_id
-            if earlier := await load_turn(self.log, turn_id, journal.head.count):
-                job.turn = earlier
-                if job.messages:
-                    await self._append(recover(state, begin.setup.is_repeatable), "")
-                    return False
-        return await self._open(begin)
-
-    async def _open(self, begin: Begin) -> bool:
-        await self._append(await opening(self.view, begin), begin.job.turn.turn_id)
-        self.breaker.turn_began()
-        if begin.job.announced:
-            begin.job.announced.set()
-        return True
-
-    async def _commit(self, job: Job, events: Sequence[Event]) -> None:
-        if not await self._still_runs(job):
-            raise InvalidCall(f"Turn {job.turn.turn_id!r} of session {self.id!r} has been ended elsewhere.")
-        await self._append(events, job.turn.turn_id)
-
-    async def _still_runs(self, job: Job) -> bool:
-        """False if the turn is over, as when the store lost its connection and another process took the session."""
-        if job is not self.running:
-            return False
-        await self._refresh()
-        state = self.view.state
-        return state.status == "running" and state.started is not None and state.started.seq == job.started_at
-
-    async def _end(self, end: End) -> bool:
-        job = end.job
-        if job is not self.job:
-            return True
-        if end.status == "completed" and job.started_at:
-            heard = max(event.asked_at for event in end.events if isinstance(event, AssistantMessage))
-            done = all(steer.seq <= heard for steer in self.view.state.unheard)
-            await self._commit(job, [*end.events, TurnEnded("completed")] if done else end.events)
-            if done:
-                self.job = None
-                self._start_next()
-            return done
-        try:
-            if await self._still_runs(job):
-                closing = [] if end.status == "awaiting_approval" else close_calls(self.view.state)
-                failure = job.error.turn if isinstance(job.error, ContextBudgetExhausted) else None
-                ended = TurnEnded(end.status, end.reason, failure.context_compaction_outcome if failure else None)
-                await self._append([*closing, *end.events, ended], job.turn.turn_id)
-        finally:
-            self.job = None
-            self._start_next()
-        return True
-
-    async def _refresh(self) -> None:
-        """Make the view current. While a turn runs, nobody else can have changed the log."""
-        if not (self.running and self.journal.sound):
-            await self.journal.catch_up()
-
-    async def _take_over(self) -> None:
-        """Own the session, with its view current and no turn left open by a process that died."""
-        await self.journal.own()
-        await self._refresh()
-        if not self.running and self.view.state.status == "running":
-            await self._append(recover(self.view.state, self.pool.is_repeatable), "")
-
-    async def _compact(self, fold: Fold) -> Fold:
-        if self.fold and (fold.trigger != "manual" or self.fold.trigger == "manual"):
-            return self.fold
-        await self._refresh()
-        if self.fold:
-            self.fold.scope.cancel()
-        self.fold = fold
-        self.holds += 1
-        self.spawn(fold.context, run_fold, fold)
-        return fold
-
-    async def _propose(self, proposal: Propose) -> list[Event] | None:
-        fold, planned = proposal.fold, proposal.head
-        if fold is not self.fold or (await self.log.head()).count < planned.count:
-            return None
-        await self._take_over()
-        if self.view.folded_at != proposal.folded_at or await self.log.head_at(planned.count) != planned:
-            return None
-        state, events = self.view.state, list(proposal.events)
-        usage = sum((event.usage for event in events if isinstance(event, UsageRecorded)), state.usage)
-        for index, event in enumerate(events):
-            if isinstance(event, CheckpointRecorded):
-                if not event.checkpoint.serves(self.view.origin):
-                    return None
-                checkpoint = replace(event.checkpoint, carried=state.carried(event.checkpoint.coverage.boundary))
-                events[index] = replace(event, checkpoint=checkpoint, session_usage=usage)
-        return await self._append(events, fold.turn_id or (self.running.turn.turn_id if self.running else ""))
-
-    async def _append(self, events: Sequence[Event], turn_id: str) -> list[Event]:
-        if not events:
+    def _stop(self, stop: Stop) -> list[Job]:
+        turn = self.turns.current
+        if stop.started_by is not None and not (turn and 0 < turn.started_at <= stop.started_by):
             return []
-        logged, job = await self.journal.append(events, turn_id), self.job
-        for event in logged:
-            if job and event.turn_id == job.turn.turn_id:
-                job.turn = advance(job.turn, event)
-                if isinstance(event, TurnStarted):
-                    job.started_at = event.seq
-            if isinstance(event, TurnEnded):
-                tracing.log(logging.INFO, "turn_ended", session_id=self.id, turn_id=event.turn_id, status=event.status)
-            self.publish(event)
-        return logged
+        wanted = (
+            [stop.job] if stop.job else [*(self.turns.waiting if stop.queued_too else ()), turn, self.folds.current]
+        )
+        jobs = [job for job in wanted if job]
+        for job in jobs:
+            if isinstance(job, TurnJob):
+                self.turns.stop(job)
+            else:
+                job.scope.cancel()
+        return jobs
+
+    async def _rewrite(self, rewrite: Rewrite[Any]) -> object:
+        core, store = self.core, self.core.log.store
+        await core.own()
+        if core.running:
+            raise SessionBusy(f"Session {core.session_id!r} keeps getting new turns. Try again when it is idle.")
+        others = await descendants(core.log)
+        async with AsyncExitStack() as owned:
+            for session_id in others:
+                if not await store.own(session_id):
+                    raise in_use(session_id)
+                owned.push_async_callback(store.release, session_id)
+            try:
+                return await rewrite.work([core.session_id, *others])
+            finally:
+                core.writer.forget()

@@ -1,4 +1,7 @@
-"""What callers append outside a turn's own flow. Each function sees the current view, and returns events or raises."""
+"""What callers append outside a turn's own flow.
+
+Each function runs in the actor, with the view current. It returns the events to log, or raises.
+"""
 
 from __future__ import annotations
 
@@ -7,28 +10,42 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from foldline.kernel.errors import InvalidCall, NotFound
-from foldline.kernel.turn.admission import check_fit, configuration
-from foldline.runtime.log.content import clean
-from foldline.runtime.log.events import ApprovalAnswered, Event, UserMessage
-from foldline.runtime.log.normalize import supersede
-from foldline.runtime.turn import Turn
+from foldline.kernel.errors import InvalidCall, NotFound, SessionBusy
+from foldline.kernel.history.reader import LogReader
+from foldline.kernel.history.replay import turn_marks
+from foldline.kernel.history.seal import steer_label
+from foldline.kernel.setup import Setup
+from foldline.kernel.turn.admission import check_fit
+from foldline.runtime.compaction.budget import Budget
+from foldline.runtime.log.events import (
+    ApprovalAnswered,
+    Event,
+    Rewound,
+    SessionCreated,
+    SummaryImported,
+    ToolResult,
+    UserMessage,
+)
+from foldline.runtime.log.recovery import supersede
+from foldline.runtime.log.state import OpenCall, State
 from foldline.runtime.view.view import View
 
-from .messages import Setup
+_MOST_LASTING = 0.75  # The share of the window that instructions, pins and unheard steering may take.
 
 
-async def standing_message(session_id: str, message: UserMessage, setup: Setup | None, view: View) -> Sequence[Event]:
+async def standing_message(log: LogReader, message: UserMessage, setup: Setup | None, view: View) -> Sequence[Event]:
     """A pin or a steer. No fold removes either, so it must leave room for a request."""
     state, steering = view.state, message.kind == "steer"
     if steering and not view.head:
-        raise NotFound(f"There is no session {session_id!r}.")
+        raise NotFound(f"There is no session {log.session_id!r}.")
+    if message.delivery_id and await log.locate(steer_label(message.delivery_id), view.head):
+        return []
     if setup:
-        agent, budget = configuration(setup), setup.budget(view)
-        fit = partial(check_fit, Turn(session_id, ""), view, budget, (agent.instructions, agent.tools), [message])
-        await fit(state.lasting(), min(budget.ceiling, budget.window * 3 // 4))
+        budget = Budget.of(setup.agent.policy, setup.limits, state.learned)
+        fit = partial(check_fit, log.session_id, view, budget, setup.configuration(), [message])
+        await fit(view.lasting_size(), min(budget.ceiling, int(budget.window * _MOST_LASTING)))
         if state.status == "running":
-            await fit(state.standing().values(), budget.ceiling)
+            await fit(view.standing_size(), budget.ceiling)
     return [replace(message, turn_id=state.turn_id) if steering and state.status != "completed" else message]
 
 
@@ -38,21 +55,72 @@ async def unpin(session_id: str, pin_id: int, view: View) -> Sequence[Event]:
     return [UserMessage(pin.parts, "unpin", pin_id)]
 
 
-async def verdict(session_id: str, approval_id: str, approved: bool, reason: str, view: View) -> Sequence[Event]:
-    asked = next((call for call in view.state.calls.values() if approval_id and call.approval_id == approval_id), None)
-    if not asked:
-        raise NotFound(f"Session {session_id!r} has no open approval {approval_id!r}. See turn.pending_approvals.")
-    if asked.answer and asked.answer.approved != approved:
-        raise InvalidCall(f"The approval {approval_id!r} has been {'granted' if asked.answer.approved else 'denied'}.")
-    return (
-        [] if asked.answer else [ApprovalAnswered(asked.call.id, approved, clean(reason), turn_id=view.state.turn_id)]
-    )
+def call_to_approve(session_id: str, call_id: str, state: State) -> OpenCall:
+    """`call_id` is either of the ids in the `ApprovalRequested`."""
+    for each in state.calls.values():
+        if (asked := each.approval) and (call_id == asked.approval_id or (asked.unique and call_id == asked.call_id)):
+            return each
+    raise NotFound(f"Session {session_id!r} has no open approval {call_id!r}. See turn.pending_approvals.")
 
 
-async def history(session_id: str, messages: Sequence[Event], view: View) -> Sequence[Event]:
+async def verdict(session_id: str, answer: ApprovalAnswered, view: View) -> Sequence[Event]:
+    asked = call_to_approve(session_id, answer.call_id, view.state)
+    if not (earlier := asked.answer):
+        return [replace(answer, call_id=asked.call.id, turn_id=view.state.turn_id)]
+    if (earlier.approved, earlier.arguments) != (answer.approved, answer.arguments):
+        how = "denied" if not earlier.approved else "granted with other arguments" if answer.approved else "granted"
+        raise InvalidCall(f"The approval {answer.call_id!r} has been {how}.")
+    return []
+
+
+def call_to_answer(session_id: str, call_id: str, state: State) -> OpenCall:
+    if not ((asked := state.calls.get(call_id)) and asked.result_request):
+        raise NotFound(f"Session {session_id!r} is not waiting for a result of {call_id!r}. See turn.pending_results.")
+    return asked
+
+
+async def external_result(session_id: str, result: ToolResult, view: View) -> Sequence[Event]:
+    call_to_answer(session_id, result.call_id, view.state)
+    return [replace(result, turn_id=view.state.turn_id)]
+
+
+async def rewind(log: LogReader, turn_id: str, view: View) -> Sequence[Event]:
+    if view.state.status == "running":
+        raise SessionBusy(f"Session {log.session_id!r} keeps getting new turns. Try again when it is idle.")
+    first, closing = await start_of_turn(log, turn_id, view.head), supersede(view.state)
+    return [*closing, Rewound(first, view.state.usage)]
+
+
+async def start_of_turn(log: LogReader, turn_id: str, last: int) -> int:
+    if not (marks := await turn_marks(log, turn_id, last)):
+        raise NotFound(f"Session {log.session_id!r} has no turn {turn_id!r}, or it has been taken back already.")
+    if (await log.event(marks[0])).type != "turn_started":
+        raise InvalidCall(f"{turn_id!r} is a fold, not a turn. Rewind to a turn that came before it.")
+    return marks[0]
+
+
+async def creation(view: View) -> Sequence[Event]:
+    return [] if view.head else [SessionCreated()]
+
+
+async def history(session_id: str, events: Sequence[Event], view: View) -> Sequence[Event]:
+    """`events` come from `mend_history`, and refer to each other by their places in it."""
     if view.state.status == "running":
         raise InvalidCall(f"A turn is running in session {session_id!r}. Import once it has ended.")
-    return [*supersede(view.state), *messages] if messages else []
+    if not events:
+        return []
+    closing = supersede(view.state)
+    offset, usage = view.head + len(closing), view.state.usage
+    placed: list[Event] = []
+    for event in events:
+        if isinstance(event, Rewound):
+            event = replace(event, first=event.first + offset, session_usage=usage)
+        elif isinstance(event, SummaryImported) and event.kept_from:
+            event = replace(event, kept_from=event.kept_from + offset)
+        elif spent := getattr(event, "usage", None):
+            usage += spent
+        placed.append(event)
+    return [*closing, *placed]
 
 
 async def whole_log(session_id: str, events: Sequence[Event], view: View) -> Sequence[Event]:

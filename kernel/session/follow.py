@@ -2,64 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 import anyio
 
+from foldline.kernel.history.listing import with_true_status
 from foldline.kernel.history.reader import LogReader
+from foldline.kernel.history.replay import load_view
+from foldline.kernel.history.writer import now
 from foldline.runtime.log.events import AssistantMessage, Event, TurnEnded
 from foldline.runtime.updates import Delta, TextDelta, Update
 
-from .actor import Session
-from .feed import Feed
-from .messages import Fold, Job, refuse_self_wait
+from .actor import Actor
+from .core import Core
+from .feed import Feed, Logged
+from .jobs import refuse_self_wait
 
-_POLL_SECONDS = 0.2  # Another process's events are seen this late at most. Its deltas are not seen at all.
-
-
-async def is_owned(log: LogReader) -> bool:
-    with anyio.CancelScope(shield=True):
-        if free := await log.store.own(log.session_id):
-            await log.store.release(log.session_id)
-    return not free
+_POLL_SECONDS = 0.2  # Signals from other processes can be lost, so the store is asked as well.
 
 
-async def follow(session: Session, after: int, forever: bool) -> AsyncGenerator[Update, None]:
-    feed, log = Feed(), session.log
-    if session.running and session.running.text:
-        feed.put(TextDelta("".join(session.running.text)))
-    live = session.journal.head.count if session.running else 0  # The event that the feed's next delta follows.
-    settled = 0  # Deltas from before this event belong to a reply that has been given whole.
-    session.feeds.append(feed)
-    try:
-        last = (await log.head()).count
-        while not feed.closed:
-            update = None if after < last else feed.take()
-            if isinstance(update, Event):
-                live, last = update.seq, max(last, update.seq)
-                if update.seq == after + 1:
-                    after += 1
-                    yield update
-            elif update:
-                if live >= settled or not isinstance(update, Delta):
-                    yield update
-            elif after < last:
-                async for page in log.pages(after + 1, last):
-                    for _, event in page:
-                        settled = event.seq if isinstance(event, AssistantMessage | TurnEnded) else settled
-                        yield await log.with_media(event)
-                after = last
-            else:
-                if not forever:
-                    refuse_self_wait(session, "follow", Job, Fold)
-                if session.running:
-                    await feed.wait()
+def join(core: Core, feed: Feed) -> None:
+    """Have `feed` get the session's updates, starting with the text of the reply in progress."""
+    if core.running:
+        feed.put(Logged(core.writer.head.count))
+        if core.running.reply.text:
+            feed.put(TextDelta("".join(core.running.reply.text)))
+    core.feeds.append(feed)
+
+
+async def follow(
+    actor: Actor, feed: Feed, after: int, forever: bool, ask_others: Callable[[], None]
+) -> AsyncGenerator[Update, None]:
+    """`feed` has joined the actor. After `ask_others`, it also gets the updates of turns in other processes.
+
+    The log is the authority on events, and the feed is the only source of deltas. A delta is passed on unless the log
+    has already given the whole reply that it belongs to.
+    """
+    core, log = actor.core, actor.core.log
+    last = (await log.head()).count  # The last event that is known to exist.
+    deltas_follow = 0  # The event after which the feed's next delta was sent.
+    reply_given = 0  # The latest reply, or end of a turn, that has been read from the log.
+    seemed_dead_at = told_dead_at = 0
+    while not feed.closed:
+        update = None if after < last else feed.take()
+        if isinstance(update, Event | Logged):
+            deltas_follow, last = update.seq, max(last, update.seq)
+            if update.seq == after + 1 and not isinstance(update, Logged):
+                after += 1
+                yield update
+        elif update:
+            if deltas_follow >= reply_given or not isinstance(update, Delta):
+                yield update
+        elif after < last:
+            async for page in log.pages(after + 1, last):
+                for _, event in page:
+                    reply_given = event.seq if isinstance(event, AssistantMessage | TurnEnded) else reply_given
+                    yield await log.with_media(event)
+            after = last
+        elif core.running:
+            if not forever:
+                refuse_self_wait(log, "follow")
+            with anyio.move_on_after(_POLL_SECONDS):  # The turn's end may not reach the log, and so not this feed.
+                await feed.wait()
+        else:
+            if not forever:
+                refuse_self_wait(log, "follow")
+            is_busy = actor.is_working or await log.is_owned()
+            if is_busy or forever:
+                ask_others()
+            info = await log.store.info(log.session_id)
+            last = max(last, info.events) if info else last
+            if after < last:
+                continue
+            if info and info.status == "running" and not is_busy and told_dead_at != last:
+                # A worker that has lost its connection is back within moments, so once is not enough.
+                if seemed_dead_at == last and (await with_true_status(log.store, [info]))[0].status == "interrupted":
+                    told_dead_at = last
+                    yield await _interruption(log, last)
                     continue
-                busy = forever or session.job or session.fold or await is_owned(log)
-                last = (await log.head()).count
-                if after >= last and not (busy or session.job):
-                    return
-                with anyio.move_on_after(_POLL_SECONDS if after >= last else 0):
-                    await feed.wait()
-    finally:
-        session.feeds.remove(feed)
+                seemed_dead_at = last
+            elif not (is_busy or forever or actor.is_working):
+                return
+            with anyio.move_on_after(_POLL_SECONDS):
+                await feed.wait()
+
+
+async def _interruption(log: LogReader, last: int) -> TurnEnded:
+    """The end that the next write will log. Its `seq` is the last event's, so a reader keeps its place."""
+    view = await load_view(log, await log.head_at(last))
+    return TurnEnded("interrupted", seq=last, at=now(), turn_id=view.state.turn_id)

@@ -1,144 +1,121 @@
-"""A kernel's live actors, and what they share. Idle ones are dropped, oldest first, and come back from the store."""
+"""A kernel's live actors. Idle ones are dropped, oldest first, and come back from the store when they are needed."""
 
 from __future__ import annotations
 
 import contextvars
-import logging
-from collections import OrderedDict
-from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import anyio
-from anyio.abc import TaskGroup
 
-from foldline.kernel import tracing
-from foldline.kernel.agent import Agent, by_name
 from foldline.kernel.errors import closed
+from foldline.kernel.history.reader import LogReader
 from foldline.kernel.stores.base import Store
-from foldline.kernel.tools.mcp import Connections
+from foldline.runtime.view.view import View
 
-from .actor import Session
-from .messages import Setup
+from .actor import Actor
+from .core import Host
+from .messages import Stop
+from .supervisor import Supervisor
 
-if TYPE_CHECKING:
-    from foldline.kernel.kernel import RuntimeKernel
-
+DEFAULT_MEMORY_BUDGET = 200_000_000
 MAX_IDLE = 2048
-MAX_IDLE_BYTES = 20_000_000  # Of views. With what providers keep encoded beside them, they take three times that.
+
 _KEEP_IDLE = 4  # However large they are.
-_CROWD, _STARTS, _PAUSE_SECONDS = 128, 8, 0.004
+_BYTES_PER_MESSAGE = 400  # Python's objects around each text.
+_COPIES = 2  # The view, and the request that its provider keeps encoded.
+_STALL_CHECK_SECONDS = 0.5
 
 
-class Pool:
-    def __init__(self, kernel: RuntimeKernel, store: Store, group: TaskGroup) -> None:
-        self.kernel = kernel
-        self.store = store
-        self.closing = self._closed = False
-        self.sessions: dict[str, Session] = {}
-        self._group = group
+class Registry:
+    def __init__(self, host: Host, store: Store, supervisor: Supervisor, memory_budget: int) -> None:
+        self._host, self._store, self._supervisor, self._memory_budget = host, store, supervisor, memory_budget
         self._context = contextvars.copy_context()
-        self._idle: OrderedDict[str, int] = OrderedDict()
+        self._actors: dict[str, Actor] = {}
+        self._leases: Counter[Actor] = Counter()
+        self._idle: OrderedDict[str, int] = OrderedDict()  # The bytes that each holds, oldest first.
         self._idle_bytes = 0
-        self._turnstile = anyio.Semaphore(_STARTS, fast_acquire=True)
-        self._connections = Connections(group)
-        # Weakly, because an application may well make an agent for each request.
-        self._closable: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._awaited: set[Actor] = set()  # Those that `wind_down` is waiting for.
+        self._all_rested = anyio.Event()
+        self._is_closed = False
 
-    def hold(self, session_id: str) -> Session:
-        """The session's actor, which stays alive until `let_go`."""
-        if not (session := self.sessions.get(session_id)):
-            if self._closed:
-                raise closed()
-            session = self.sessions[session_id] = Session(self, session_id)
-            self._context.run(self._group.start_soon, session.serve)
-        session.holds += 1
+    def find(self, session_id: str) -> Actor | None:
+        return self._actors.get(session_id)
+
+    @contextmanager
+    def lease(self, session_id: str) -> Iterator[Actor]:
+        """The session's actor, which is not dropped during the block."""
+        actor = self._actors.get(session_id) or self._start(session_id)
+        self._leases[actor] += 1
         self._idle_bytes -= self._idle.pop(session_id, 0)
-        return session
+        try:
+            yield actor
+        finally:
+            self._leases[actor] -= 1
+            if not self._leases[actor]:
+                del self._leases[actor]
+                self._on_rest(actor)
 
-    async def pace(self) -> None:
-        """In a crowd, let turns start a few at a time, in order.
+    def _start(self, session_id: str) -> Actor:
+        if self._is_closed:
+            raise closed()
+        actor = self._actors[session_id] = Actor(self._host, LogReader(self._store, session_id), self._on_rest)
+        self._supervisor.start(self._context, actor.serve, partial(self._host.report, session_id, "actor"))
+        return actor
 
-        The pause stretches when the event loop is saturated, which then finishes the turns that it has begun. To hold
-        thousands half done instead costs a quarter of its time in garbage collection.
-        """
-        if len(self.sessions) - len(self._idle) < _CROWD and self._turnstile.value == _STARTS:
-            return await anyio.lowlevel.checkpoint_if_cancelled()
-        async with self._turnstile:
-            return await anyio.sleep(_PAUSE_SECONDS)
-
-    def let_go(self, session: Session) -> None:
-        session.holds -= 1
-        if session.holds or self.sessions.get(session.id) is not session:
+    def _on_rest(self, actor: Actor) -> None:
+        session_id = actor.core.session_id
+        if actor in self._awaited and (actor.closed.is_set() or not actor.is_working):
+            self._awaited.remove(actor)
+            if not self._awaited:
+                self._all_rested.set()
+        if self._actors.get(session_id) is not actor:
             return
-        size = session.view.bytes + 400 * len(session.view.messages)
-        self._idle_bytes += size - self._idle.pop(session.id, 0)
-        self._idle[session.id] = size
-        while len(self._idle) > MAX_IDLE or (self._idle_bytes > MAX_IDLE_BYTES and len(self._idle) > _KEEP_IDLE):
-            oldest, size = self._idle.popitem(last=False)
-            self._idle_bytes -= size
-            if not self.sessions[oldest].holds:
-                self.sessions.pop(oldest).close()
+        if actor.closed.is_set():
+            self._drop(session_id)
+        elif actor.is_idle and actor not in self._leases:
+            size = _memory_of(actor.core.view)
+            self._idle_bytes += size - self._idle.pop(session_id, 0)
+            self._idle[session_id] = size
+            self._evict()
 
-    def drop(self, session: Session) -> None:
-        if self.sessions.get(session.id) is session:
-            del self.sessions[session.id]
-            self._idle_bytes -= self._idle.pop(session.id, 0)
+    def _evict(self) -> None:
+        idle = self._idle
+        while len(idle) > MAX_IDLE or (self._idle_bytes > self._memory_budget and len(idle) > _KEEP_IDLE):
+            self.drop_if_idle(next(iter(idle)))
 
-    async def equip(self, agent: Agent, *, with_servers: bool = True) -> Setup:
-        self.close_later(agent.provider)
-        self.close_later(agent.summarizer)
-        tools = agent.local_tools
-        if agent.servers and with_servers:
-            served = [tool for server in agent.servers for tool in await self._connections.tools(server)]
-            tools = by_name([*tools.values(), *served])
-        return Setup(agent, await agent.provider.limits(), tools)
+    def drop_if_idle(self, session_id: str) -> None:
+        if session_id in self._idle:
+            self._idle_bytes -= self._idle.pop(session_id)
+            if self._actors[session_id].is_idle:
+                self._drop(session_id)
 
-    def close_later(self, plugin: object) -> None:
-        provider = getattr(plugin, "provider", None) if callable(plugin) else plugin
-        if hasattr(provider, "aclose") and id(provider) not in self._closable:
-            with suppress(TypeError):  # It has slots, so there is no weak reference to it.
-                self._closable[id(provider)] = provider
-
-    def is_repeatable(self, name: str) -> bool:
-        """Whether recovery may leave a call open. What the kernel's agent does not know, `resume_turn` decides."""
-        tool = self.kernel.agent.local_tools.get(name) if self.kernel.agent else None
-        return tool is None or tool.safe_to_repeat
+    def _drop(self, session_id: str) -> None:
+        self._idle_bytes -= self._idle.pop(session_id, 0)
+        self._actors.pop(session_id).core.mailbox.close()
 
     async def wind_down(self, *, abandon_folds: bool) -> None:
-        """Stop every turn, and wait until no actor has work left."""
-        self.closing = True
-        while busy := [s for s in self.sessions.values() if s.job or s.monitor.resting or s.fold]:
-            waits: list[anyio.Event | None] = []
-            for session in busy:
-                for job in [*session.queue, *filter(None, [session.job])]:
-                    session.cancel(job)
-                    waits.append(job.done)
-                if session.fold and abandon_folds:
-                    session.fold.scope.cancel()
-                waits += [session.monitor.resting, session.fold.done if session.fold else None]
-            for event in filter(None, waits):
-                await event.wait()
+        """Stop every turn, and wait until each actor has either no work left or a store that does not answer."""
+        self._awaited = {actor for actor in self._actors.values() if actor.is_working}
+        self._all_rested = anyio.Event()
+        while any(not actor.is_stalled for actor in self._awaited):
+            for actor in self._awaited:
+                for job in (*actor.turns.unfinished, *(actor.folds.unfinished if abandon_folds else ())):
+                    if not job.scope.cancel_called:
+                        actor.core.mailbox.tell(Stop(job))
+            with anyio.move_on_after(_STALL_CHECK_SECONDS):
+                await self._all_rested.wait()
 
-    async def aclose(self) -> None:
-        """Each step is taken even if asyncio's own cancellation, which no shield stops, cuts the one before short."""
-        async with AsyncExitStack() as steps:
-            steps.push_async_callback(self.store.aclose)
-            steps.push_async_callback(self._close_providers)
-            steps.push_async_callback(self._connections.aclose)
-            steps.push_async_callback(self._close_sessions)
-            await self.wind_down(abandon_folds=True)
+    def close(self) -> list[Actor]:
+        """Tell every actor to end, and start no more."""
+        actors, self._actors, self._is_closed = list(self._actors.values()), {}, True
+        self._idle.clear()
+        for actor in actors:
+            actor.core.mailbox.close()
+        return actors
 
-    async def _close_sessions(self) -> None:
-        sessions, self.sessions, self._closed = self.sessions.values(), {}, True
-        for session in sessions:
-            session.close()
-        for session in sessions:
-            await session.closed.wait()
 
-    async def _close_providers(self) -> None:
-        for provider in list(self._closable.values()):
-            try:
-                await provider.aclose()
-            except Exception as error:
-                tracing.log(logging.ERROR, "provider_close_failed", error=type(error).__name__)
+def _memory_of(view: View) -> int:
+    return view.total.bytes * _COPIES + len(view.messages) * _BYTES_PER_MESSAGE

@@ -2,54 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, Generic
 
 import anyio
+from typing_extensions import TypeVar
 
-from foldline.kernel.errors import InvalidCall, NotFound
-from foldline.kernel.ids import child_id
-from foldline.runtime.log.events import Event, SubagentStarted, UsageRecorded
-from foldline.runtime.provider import model_name
-
-if TYPE_CHECKING:
-    from foldline.kernel.agent import Agent
-    from foldline.kernel.kernel import RuntimeKernel
-
-Deps = TypeVar("Deps")
-
-
-class CallContext:
-    """A parameter of this type is filled in by the kernel, and not by the model."""
+Deps = TypeVar("Deps", default=Any)
 
 
 @dataclass(frozen=True)
-class ToolContext(CallContext, Generic[Deps]):
-    """Passed to the parameter that has this type, which the model never sees. `deps` is what the turn was given."""
+class CallContext(Generic[Deps]):
+    """The part of `ToolContext` that does not refer to the kernel, which is built on top of tools.
 
-    kernel: RuntimeKernel
+    Attributes:
+        session_id: The session.
+        turn_id: The turn.
+        call_id: The id of the call that is running.
+        deps: What the turn was given as `deps`.
+    """
+
     session_id: str
     turn_id: str
     call_id: str
     deps: Deps = field(repr=False)
-    _commit: Callable[[Event], Awaitable[None]] = field(repr=False)
+    _report: Callable[[str], None] = field(repr=False)
 
-    async def delegate(self, agent: Agent, task: str) -> str:
-        """Have `agent` do `task` in a new session that is linked to this one, and return its answer.
+    async def progress(self, message: str) -> None:
+        """Tell the session's readers how far the call has come. They get a `ToolProgress`, which is not logged.
 
-        Its usage counts towards this turn, even if it fails. Cancellation stops it.
+        Args:
+            message: A few words, such as `3 of 9 built`.
         """
-        child = child_id(self.session_id, agent.name)
-        await self._commit(SubagentStarted(self.call_id, child))
-        try:
-            turn = await self.kernel.process_turn(child, task, agent=agent, deps=self.deps)
-        finally:
-            with anyio.CancelScope(shield=True), suppress(NotFound):
-                await self.kernel.stop(child)  # No fold is of use to a session that is over.
-                usage = await self.kernel.read_usage(child)
-                await self._commit(UsageRecorded("subagent", usage, model_name(agent.provider)))
-        if turn.status != "completed":
-            raise InvalidCall(f"{agent.name} ended as {turn.status} before it finished. Its last words: {turn.text}")
-        return turn.text
+        self._report(str(message))
+        await anyio.lowlevel.checkpoint()
+
+    async def delegate(self, agent: Any, task: str) -> str:
+        """See `ToolContext.delegate`."""
+        raise NotImplementedError

@@ -1,107 +1,115 @@
-"""Decides what opens a turn, and refuses what could never fit before it is logged."""
+"""Decides which events open a turn, and refuses what could never fit before it is logged."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from anyio import to_thread
 from msgspec.structs import replace
 
-from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall
-from foldline.kernel.session.messages import Begin, Setup
+from foldline.kernel.counting import count
+from foldline.kernel.errors import InvalidCall, exhausted
+from foldline.kernel.ports import TurnSpec
+from foldline.kernel.setup import Setup
+from foldline.kernel.tools.schema import codec_for
 from foldline.runtime.compaction.budget import Budget
 from foldline.runtime.compaction.cut import FRAME_TOKENS
-from foldline.runtime.log.checkpoint import ContextCompactionOutcome
-from foldline.runtime.log.content import ToolSpec
 from foldline.runtime.log.events import NOTHING_LEARNED, AgentConfigured, Event, TurnStarted, UserMessage
-from foldline.runtime.log.normalize import recover, supersede
-from foldline.runtime.provider import model_name
-from foldline.runtime.sizing.size import Size, size_of, size_of_setup
-from foldline.runtime.sizing.tokens import is_loaded
-from foldline.runtime.turn import Turn
+from foldline.runtime.log.normalize import user_message
+from foldline.runtime.log.recovery import recover, supersede
+from foldline.runtime.log.state import State
+from foldline.runtime.sizing.size import Total, size_of, size_of_setup
 from foldline.runtime.view.render import show_user
 from foldline.runtime.view.view import View
 
-_COUNT_INLINE = 8000  # Bytes that take less time to count than to hand to a thread.
+_NOT_LOGGED = ("deps", "output_type", "settings")
+_SMALLEST_CHECKPOINT = FRAME_TOKENS * 2
 
 
-async def count(sizes: Iterable[Size]) -> None:
-    """Tokenize, off the event loop if there is much to do."""
-    todo = [size for size in sizes if not size.counted]
-    if not is_loaded() or sum(size.text_bytes for size in todo) > _COUNT_INLINE:
-        await to_thread.run_sync(lambda: [size.text_tokens() for size in todo], abandon_on_cancel=True)
-
-
-def configuration(setup: Setup) -> AgentConfigured:
-    agent, specs = setup.agent, tuple([tool.spec for tool in setup.tools.values()])
-    low, soft, high = Budget.of(agent.policy, setup.limits).marks
-    name, model, window = agent.provider.name, model_name(agent.provider), setup.limits.context_window
-    return AgentConfigured(name, model, agent.full_instructions, specs, window, (low, soft, high))
-
-
-def exhausted(turn: Turn[Any], problem: str) -> ContextBudgetExhausted:
-    outcome = ContextCompactionOutcome("failed", "context_budget_exhausted", problem, turn_id=turn.turn_id)
-    failed = replace(turn, status="failed", reason="context_budget_exhausted", context_compaction_outcome=outcome)
-    return ContextBudgetExhausted(f"Session {turn.session_id!r} does not fit its model: {problem}.", failed)
-
-
-async def check_fit(
-    turn: Turn[Any],
-    view: View,
-    budget: Budget,
-    setup: tuple[str, tuple[ToolSpec, ...]],
-    new: Sequence[UserMessage],
-    beside: Iterable[UserMessage],
-    limit: int,
-) -> None:
-    """Raise unless `new` would fit in `limit` once all that can be folded has been."""
-    instructions, tools = setup
-    tools = view.tools_with_recall(tools) if tools or view.messages else tools
-    groups = {
-        "the instructions": [size_of_setup(instructions or (view.state.system.text if view.state.system else ""), ())],
-        "the tools": [size_of_setup("", tools)] if tools else [],
-        "pins, steering and the running request": [size_of(show_user(message)) for message in beside],
-        "the new message": [size_of(show_user(message)) for message in new],
-    }
-    sizes = [size for group in groups.values() for size in group]
-    if (weight := sum(size.bytes for size in sizes)) > budget.max_bytes:
-        raise exhausted(
-            turn, f"the new message needs a request of {weight:,} bytes, and the limit is {budget.max_bytes:,}"
-        )
-    limit -= FRAME_TOKENS * 2 if view.messages else 0
-    if sum(size.bound for size in sizes) > limit:
-        await count(sizes)
-        if sum(map(Size.tokens, sizes)) > limit:
-            shares = ", ".join(
-                f"{sum(map(Size.tokens, group)):,} for {name}" for name, group in groups.items() if group
-            )
-            raise exhausted(turn, f"no fold can make room for these tokens: {shares}. There is room for {limit:,}")
-
-
-async def opening(view: View, begin: Begin) -> list[Event]:
-    """The events that start or resume a turn."""
-    job, setup, wanted, state = begin.job, begin.setup, begin.configured, view.state
-    logged = state.agent and replace(state.agent, seq=0, at=0, turn_id="")
-    configured = [] if logged == wanted else [wanted]
-    if not job.messages:
-        if logged and _identity(logged) != _identity(wanted) and not job.may_switch:
-            raise InvalidCall(
-                f"The last turn of session {job.turn.session_id!r} ran with another model, other instructions or "
-                "other tools. Pass agent= to say which agent should resume it."
-            )
-        return [*recover(state, setup.is_repeatable), TurnStarted(), *configured]
-
+async def opening_events(
+    session_id: str, view: View, spec: TurnSpec, setup: Setup, messages: Sequence[UserMessage]
+) -> list[Event]:
+    """The events that start a turn. Raises `ContextBudgetExhausted` if no fold could make room for `messages`."""
+    state, wanted = view.state, setup.configuration()
+    configured = reconfiguration(state, wanted)
+    logged = state.agent
     same_model = logged and (logged.provider, logged.context_window) == (wanted.provider, wanted.context_window)
     learned = replace(state.learned, max_bytes=0) if same_model else NOTHING_LEARNED
     budget = Budget.of(setup.agent.policy, setup.limits, learned)
-    new = [size_of(message) for message in job.messages]
-    fits_as_it_is = view.bound() + sum([size.bound for size in new]) <= budget.usable
-    if configured or not fits_as_it_is or sum([size.bytes for size in new]) > budget.max_bytes // 2:
-        fixed = wanted.instructions, wanted.tools
-        await check_fit(job.turn, view, budget, fixed, job.messages, state.lasting(), budget.ceiling)
-    return [*supersede(state), TurnStarted(), *configured, *job.messages]
+    new = Total(map(size_of, messages))
+    plainly_fits = view.bound() + new.bound <= budget.usable and new.bytes <= budget.max_bytes // 2
+    if configured or not plainly_fits:
+        await check_fit(session_id, view, budget, wanted, messages, view.lasting_size(), budget.ceiling)
+    return [*supersede(state), TurnStarted(_given(spec)), *configured, *messages]
+
+
+def resuming_events(session_id: str, state: State, spec: TurnSpec, setup: Setup) -> list[Event]:
+    """The events that resume the last turn. Raises `InvalidCall` if it would go on as something that it was not."""
+    wanted, logged = setup.configuration(), state.agent
+    if missing := [name for name in (state.started.given if state.started else ()) if name not in spec.passed]:
+        keywords = " and ".join(f"{name}=" for name in missing)
+        raise InvalidCall(
+            f"The last turn of session {session_id!r} began with {keywords}, which no log can hold. "
+            f"Pass {keywords} again to resume it, as None if it should go on without."
+        )
+    just_handed_off = logged and state.handed_off and state.handed_off.seq > logged.seq
+    if logged and _identity(logged) != _identity(wanted) and not (just_handed_off or "agent" in spec.passed):
+        raise InvalidCall(
+            f"The last turn of session {session_id!r} ran with another model, other instructions or "
+            "other tools. Pass agent= to say which agent should resume it."
+        )
+    events = [*recover(state, setup.is_repeatable), TurnStarted(_given(spec)), *reconfiguration(state, wanted)]
+    if spec.output_type:
+        instruction = codec_for(spec.output_type).instruction()
+        if not any(message.text == instruction for message in state.asked):
+            events.append(user_message(instruction, "context"))
+    return events
+
+
+def reconfiguration(state: State, wanted: AgentConfigured) -> list[Event]:
+    """`wanted`, unless the log says so already."""
+    return [] if state.agent and replace(state.agent, seq=0, at=0, turn_id="") == wanted else [wanted]
+
+
+def _given(spec: TurnSpec) -> tuple[str, ...]:
+    return tuple([name for name in _NOT_LOGGED if getattr(spec, name) is not None])
 
 
 def _identity(agent: AgentConfigured) -> object:
-    return agent.provider, agent.instructions, agent.tools
+    return agent.chain or agent.provider, agent.instructions, agent.tools
+
+
+async def check_fit(
+    session_id: str,
+    view: View,
+    budget: Budget,
+    agent: AgentConfigured,
+    messages: Sequence[UserMessage],
+    beside: Total,
+    limit: int,
+) -> None:
+    """Raise unless `messages` would fit in `limit`, `beside` those that survive, once all the rest is folded."""
+    instructions = agent.instructions or (view.state.system[0].text if view.state.system else "")
+    tools = view.tools_with_recall(agent.tools) if agent.tools or view.messages else ()
+    if (instructions, tools) == (view.instructions, view.tools):
+        setup = view.setup_size  # It may have been counted already.
+    else:
+        setup = size_of_setup(instructions, tools)
+    new = Total(size_of(show_user(message)) for message in messages)
+    parts = Total([setup]), beside, new
+    if (size := sum(part.bytes for part in parts)) > budget.max_bytes:
+        raise exhausted(
+            session_id, f"the new message needs a request of {size:,} bytes, and the limit is {budget.max_bytes:,}"
+        )
+    limit -= _SMALLEST_CHECKPOINT if view.messages else 0
+    if sum(part.bound for part in parts) <= limit:
+        return
+    await count(each for part in parts for each in part.uncounted())
+    if sum(part.tokens() for part in parts) > limit:
+        shares = {
+            "the instructions": size_of_setup(instructions, ()).tokens(),
+            "the tools": size_of_setup("", tools).tokens() if tools else 0,
+            "pins, steering and the running request": beside.tokens(),
+            "the new message": new.tokens(),
+        }
+        listed = ", ".join(f"{tokens:,} for {name}" for name, tokens in shares.items() if tokens)
+        raise exhausted(session_id, f"no fold can make room for these tokens: {listed}. There is room for {limit:,}")

@@ -1,116 +1,165 @@
-"""Runs a reply's calls side by side. Whatever goes wrong in one becomes a result that the model can act on."""
+"""Runs a reply's calls. Whatever goes wrong in a tool becomes a result that the model can act on."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import anyio
-from anyio import to_thread
 from msgspec.structs import replace
 
 from foldline.kernel import tracing
-from foldline.kernel.errors import describe
-from foldline.kernel.history.reader import EventRefused
-from foldline.kernel.session.messages import Commit, Job, Setup
-from foldline.kernel.tools.context import ToolContext
+from foldline.kernel.errors import EventRefused
+from foldline.kernel.hooks import HookContext
+from foldline.kernel.ports import TurnPort
+from foldline.kernel.setup import Setup, in_charge
 from foldline.kernel.tools.recall import recall
-from foldline.kernel.tools.tool import ToolError
+from foldline.kernel.tools.tool import Tool, ToolError
 from foldline.kernel.user_code import contained
+from foldline.runtime.compaction.budget import Budget
 from foldline.runtime.log.chain import MAX_EVENT_BYTES
-from foldline.runtime.log.content import Content, Text, ToolCall
-from foldline.runtime.log.events import ApprovedCallStarted, Event, ToolResult
-from foldline.runtime.log.normalize import error_result
+from foldline.runtime.log.content import Content, Text, ToolCall, clean
+from foldline.runtime.log.events import (
+    ApprovedCallStarted,
+    Event,
+    HandedOff,
+    QueuedCallStarted,
+    ResultRequested,
+    ToolResult,
+)
+from foldline.runtime.log.recovery import NOT_RUN, error_result
 from foldline.runtime.log.state import OpenCall
-from foldline.runtime.sizing.size import Size
-from foldline.runtime.sizing.tokens import count_bytes, count_tokens, fitting_length
-from foldline.runtime.view.render import clipped
+from foldline.runtime.turn import as_approved
+from foldline.runtime.updates import ToolProgress
 from foldline.runtime.view.text import RECALL_TOOLS
 
-from .admission import count
+from .call_order import in_groups
+from .results import clipped, failure_result, noting_edits, result_share
 
 MAX_PARALLEL_CALLS = 128
 
 
-async def run_calls(job: Job, setup: Setup) -> None:
-    """Answer every open call that is not waiting for approval."""
-    ready = [call for call in job.session.view.state.calls.values() if not call.pending]
-    batch = _Batch(job, setup, len(job.turn.calls) or 1)
-    if len(ready) == 1:
-        return await batch.answer(ready[0])
-    waiting = iter(ready)
+class ToolCalls:
+    """The open calls of the latest reply."""
 
-    async def work() -> None:
-        for call in waiting:
-            await batch.answer(call)
+    def __init__(self, port: TurnPort, setup: Setup, budget: Budget, hook_context: HookContext[Any]) -> None:
+        self._port, self._setup, self._budget, self._hook_context = port, setup, budget, hook_context
+        self._count = len(port.turn.calls) or 1
+        self._answered: list[tuple[ToolCall, ToolResult]] = []
+        self._succeeded: set[str] = set()
 
-    async with anyio.create_task_group() as group:
-        for _ in ready[:MAX_PARALLEL_CALLS]:
-            group.start_soon(work)
-    return None
+    @property
+    def _open(self) -> dict[str, OpenCall]:
+        return self._port.view.state.calls
 
+    async def run(self) -> list[tuple[ToolCall, ToolResult]]:
+        """Answer calls until all have results, or one waits for an approval or an external result."""
+        calls = [each.call for each in self._open.values()]
+        groups = in_groups(calls, self._setup) if len(calls) > 1 else [calls]
+        for group, following in zip(groups, [*groups[1:], []], strict=True):
+            unanswered = (self._open[call.id] for call in group if call.id in self._open)
+            ready = [each for each in unanswered if not (each.awaits_approval or each.result_request)]
+            if len(group) == len(ready) == 1:  # A task group would cost more than a quick tool does.
+                await self._answer(ready[0], following)
+            elif ready:
+                await self._answer_side_by_side(ready)
+            if any(call.id in self._open for call in group):
+                break
+        return self._answered
 
-class _Batch:
-    def __init__(self, job: Job, setup: Setup, size: int) -> None:
-        self.job, self.setup, self.size = job, setup, size
-        self.session = job.session
+    async def _answer_side_by_side(self, calls: Sequence[OpenCall]) -> None:
+        async def work(waiting: Iterator[OpenCall]) -> None:
+            for each in waiting:
+                await self._answer(each)
 
-    async def answer(self, unanswered: OpenCall) -> None:
-        call, verdict = unanswered.call, unanswered.answer
-        if verdict and not verdict.approved:
-            return await self._commit(error_result(call, f"The call was denied and not run. {verdict.reason}".strip()))
-        if verdict:
-            await self._commit(ApprovedCallStarted(call.id))
+        shared = iter(calls)
+        async with anyio.create_task_group() as group:
+            for _ in calls[:MAX_PARALLEL_CALLS]:
+                group.start_soon(work, shared)
+
+    async def _answer(self, unanswered: OpenCall, following: Sequence[ToolCall] = ()) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        port, answer = self._port, unanswered.answer
+        call, tool = as_approved(unanswered.call, answer), self._setup.tools.get(unanswered.call.name)
+        if answer and not answer.approved:
+            return await port.commit(error_result(call, f"The call was denied and not run. {answer.reason}".strip()))
+        if tool and tool.external and _has_valid_arguments(tool, call):
+            return await port.commit(ResultRequested(call.id, tool.keep_latest))
+        if answer:
+            await port.commit(ApprovedCallStarted(call.id))
+        elif unanswered.queued and not unanswered.started:
+            await port.commit(QueuedCallStarted(call.id))
+
+        async def run_tool() -> ToolResult:
+            return noting_edits(await self._run(call), answer)
+
+        hooks = self._setup.hooks
+        result = await (hooks.call_tool(self._hook_context, call, run_tool) if hooks.around_tool else run_tool())
+        if tool and tool.keep_latest and not result.is_error:
+            result = replace(result, keep=True)
+        self._answered.append((call, result))
+        is_stopping = anyio.current_effective_deadline() <= anyio.current_time() if following else False
+        then = [*self._hand_off(call, result), *(() if is_stopping else self._start_of(following))]
+        with anyio.CancelScope(shield=True):  # The tool has run, so its result is kept even if the turn is stopping.
+            try:
+                await port.commit(await clipped(result, port, self._budget, self._count), *then)
+            except EventRefused:
+                problem = f"The call ran, but its result is over {MAX_EVENT_BYTES:,} bytes."
+                await port.commit(error_result(call, problem), *then)
+        return None
+
+    def _hand_off(self, call: ToolCall, result: ToolResult) -> list[Event]:
+        """A hook can prevent a hand-off, by not making the call or by turning its result into an error."""
+        target = self._setup.agent._transfers.get(call.name)
+        return [HandedOff(target.name)] if target and call.id in self._succeeded and not result.is_error else []
+
+    def _start_of(self, group: Sequence[ToolCall]) -> list[Event]:
+        """The next calls' starts are logged with this one's result, which saves each of them a write."""
+        starting = (self._open[call.id] for call in group[:MAX_PARALLEL_CALLS] if call.id in self._open)
+        tools = self._setup.tools
+        return [
+            QueuedCallStarted(each.call.id)
+            for each in starting
+            if each.queued and not (each.approval or getattr(tools.get(each.call.name), "external", False))
+        ]
+
+    async def _run(self, call: ToolCall) -> ToolResult:
         names = {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
         try:
             with tracing.span("execute_tool", call.name, names), contained():
-                result = ToolResult(call.id, await self._run(call), call.name)
+                parts = await self._content_of(call)
         except Exception as error:
+            session_id = self._port.session_id
             tracing.log(
-                logging.WARNING, "tool_failed", session_id=self.session.id, tool=call.name, error=type(error).__name__
+                logging.WARNING, "tool_failed", session_id=session_id, tool=call.name, error=type(error).__name__
             )
-            result = error_result(call, str(error) if isinstance(error, ToolError) else describe(error))
-        with anyio.CancelScope(shield=True):  # The tool has run, so its result is kept even if the turn is stopping.
-            try:
-                await self._commit(await self._clip(result))
-            except EventRefused:
-                await self._commit(
-                    error_result(call, f"The call ran, but its result is over {MAX_EVENT_BYTES:,} bytes.")
-                )
-        return None
+            self._port.report("tool", error)
+            return failure_result(call, error)
+        self._succeeded.add(call.id)
+        return ToolResult(call.id, parts, call.name)
 
-    async def _run(self, call: ToolCall) -> tuple[Content, ...]:
-        job, session = self.job, self.session
-        if tool := self.setup.tools.get(call.name):
-            ids = session.id, job.turn.turn_id, call.id
-            return await tool.run(
-                call.arguments, lambda: ToolContext(session.pool.kernel, *ids, job.deps, self._commit)
-            )
+    async def _content_of(self, call: ToolCall) -> tuple[Content, ...]:
+        port, setup = self._port, self._setup
+
+        def report_progress(message: str) -> None:
+            port.publish(ToolProgress(call.id, call.name, clean(message)))
+
+        if call.name in setup.agent._transfers and in_charge(setup.agent, port.view.state) is not setup.agent:
+            raise ToolError(f"{NOT_RUN} The conversation has already been handed to another agent.")
+        if tool := setup.tools.get(call.name):
+            return await tool.run(call.arguments, lambda: port.tool_context(call.id, report_progress))
         if call.name in RECALL_TOOLS:
-            return (Text(await recall(session.log, call, await self._share())),)
-        names = ", ".join(spec.name for spec in session.view.tools) or "none"
-        raise ToolError(f"There is no tool named {call.name[:100]!r}. The tools are: {names}.")
-
-    async def _share(self) -> int:
-        floor = self.session.view.floor()
-        await count(floor)
-        return self.setup.budget(self.session.view).result_share(sum(map(Size.tokens, floor)), self.size)
-
-    async def _clip(self, result: ToolResult) -> ToolResult:
-        text, view = result.text, self.session.view
-        # The whole view is at least the floor, so this share is never too large, and it needs no tokenizer.
-        if count_bytes(text) <= self.setup.budget(view).result_share(view.bound(), self.size):
-            return result
-        return replace(result, clip=await to_thread.run_sync(_clip_length, text, await self._share()))
-
-    async def _commit(self, event: Event) -> None:
-        await self.session.ask(Commit(self.job, (event,)))
+            return (Text(await recall(port.log, call, await result_share(port, self._budget, self._count))),)
+        offered = ", ".join(spec.name for spec in port.view.tools) or "none"
+        raise ToolError(f"There is no tool named {call.name[:100]!r}. The tools are: {offered}.")
 
 
-def _clip_length(text: str, tokens: int) -> int:
-    """How many characters of `text` to show, or 0 for all of them."""
-    length = fitting_length(text, tokens)
-    if length == len(text):
-        return 0
-    while length > 1 and (used := count_tokens(clipped(text, length, 0))) > tokens:
-        length = length * tokens * 19 // (used * 20)
-    return max(length, 1)
+def _has_valid_arguments(tool: Tool, call: ToolCall) -> bool:
+    """If it has not, running the tool gives the model the error, and never reaches the function."""
+    try:
+        with contained():
+            tool.parse(call.arguments)
+    except Exception:
+        return False
+    return True

@@ -13,32 +13,49 @@ from foldline.runtime.log.content import Usage, clean
 from foldline.runtime.log.events import Message
 from foldline.runtime.log.ledger import Ledger
 from foldline.runtime.provider import Request
+from foldline.runtime.secrets import mask_secrets
 
 T = TypeVar("T")
 
 
 class Span(Struct, frozen=True, kw_only=True):
-    """The messages to be summarized, whole, which follow whatever `previous_summary` tells of."""
+    """What a summarizer is asked to summarize.
+
+    Attributes:
+        events: The messages, whole. They follow whatever `previous_summary` tells of.
+        token_budget: How long the summary may be.
+        previous_summary: The summary of everything before `events`, which the new one replaces.
+        focus: What the user wants the summary to give most room to.
+        ledger: The ledger, already rolled forward over `events`.
+        omitted: How many events between the previous summary and `events` were left out, to bound the work.
+        request: The same history as the provider named `origin` has been seeing it, and so has cached.
+        request_tokens: The size of `request`.
+        origin: The name of the session's provider.
+        context_window: That provider's window, as far as the session has learned it.
+        report: Call it with a few words to tell readers what the summarizer is doing. It counts as progress.
+        progress: Call it now and then during slow work. A summarizer that is silent for 180 s is given up.
+        spent: Add the name and the usage of each model that is called, so that the session counts them.
+    """
 
     events: Sequence[Message]
     token_budget: int
     previous_summary: str | None = None
     focus: str | None = None
-    ledger: Ledger | None = None  # Already rolled forward over `events`.
-    omitted: int = 0  # How many events between the previous summary and `events` were left out, to bound a rebuild.
-
-    # The same history as the provider named `origin` has been seeing it, and so has cached.
+    ledger: Ledger | None = None
+    omitted: int = 0
     request: Request | None = None
     request_tokens: int = 0
     origin: str = ""
-    context_window: int = 0  # That provider's, as far as the session has learned it.
-
-    report: Callable[[str], None] = lambda stage: None  # Tells stream readers what the summarizer is doing.
-    progress: Callable[[], None] = lambda: None  # Tells the kernel that the summarizer has not stalled.
-    spent: list[tuple[str, Usage]] = field(default_factory=list)  # A summarizer adds each model's name and usage.
+    context_window: int = 0
+    report: Callable[[str], None] = lambda stage: None
+    progress: Callable[[], None] = lambda: None
+    spent: list[tuple[str, Usage]] = field(default_factory=list)
 
 
 Summarizer = Callable[[Span], Awaitable[str]]
+"""Writes the summary of a span. It may raise `SummaryRejected` to fail the fold with a reason of its own."""
+
+Review = Callable[[str, Span], Awaitable[str | None] | str | None]
 
 
 async def awaited(value: Awaitable[T] | T) -> T:
@@ -46,9 +63,7 @@ async def awaited(value: Awaitable[T] | T) -> T:
     return await value if inspect.isawaitable(value) else value
 
 
-async def summarize_span(
-    span: Span, summarize: Summarizer, review: Callable[[str, Span], Awaitable[str | None] | str | None] | None = None
-) -> str:
+async def summarize_span(span: Span, summarize: Summarizer, review: Review | None = None) -> str:
     """A summary with something in it. Every failure is raised as `SummaryRejected`, with its reason."""
     try:
         summary = _checked(await awaited(summarize(span)))
@@ -62,7 +77,7 @@ async def summarize_span(
     except SummaryRejected:
         raise
     except Exception as error:
-        raise SummaryRejected(f"{type(error).__name__}: {error}", "summarizer_failed") from error
+        raise SummaryRejected(mask_secrets(f"{type(error).__name__}: {error}"), "summarizer_failed") from error
     return summary
 
 

@@ -31,20 +31,50 @@ class NativeState(Struct, frozen=True, gc=False, omit_defaults=True):
     text: str = ""  # A readable form, where the provider gives one.
 
 
+class Trimming(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What was done to the tail of a history that has no log to record it in. The kernel's checkpoints have none.
+
+    Attributes:
+        planned_at: How many events the history had. Thinking from before then is no longer shown.
+        pruned_through: The last event that is pruned, counting from 1.
+        clips: The place of each clipped result, and how many of its characters are shown.
+    """
+
+    planned_at: int
+    pruned_through: int = 0
+    clips: tuple[tuple[int, int], ...] = ()
+
+
 class HistoryCompactCheckpoint(Struct, frozen=True, omit_defaults=True):
-    """Stands in for a prefix of the log: with a `summary` (V2), or with a provider's `native` state (V3)."""
+    """Stands in for a prefix of the log: with a `summary` (version 2), or with a provider's `native` state (3).
+
+    Attributes:
+        checkpoint_id: Its id.
+        coverage: The events that it stands in for.
+        author: The name of the summarizer that wrote it.
+        summary: What the summarizer wrote.
+        native: The provider's own compaction, in place of a summary.
+        ledger_text: The part of `ledger` that is shown beside the summary.
+        ledger: What code has noted of all the covered events.
+        previous_checkpoint_id: The checkpoint that this one rolls forward.
+        carried: Covered events that still hold, such as pins and the current turn's request.
+        degraded: The summarizer failed, so `summary` is an older one, or empty.
+        stale_boundary: The last event that such an older summary tells of.
+        trimming: Set only by `plan_history_compaction`.
+    """
 
     checkpoint_id: str
     coverage: Coverage
     author: str
     summary: str = ""
     native: NativeState | None = None
-    ledger_text: str = ""  # The part of `ledger` that is shown beside the summary.
+    ledger_text: str = ""
     ledger: Ledger | None = None
     previous_checkpoint_id: str | None = None
-    carried: tuple[int, ...] = ()  # Covered events that still hold: settings, pins, the current turn's request.
-    degraded: bool = False  # The summarizer failed, so `summary` is an older one, which ends at `stale_boundary`.
+    carried: tuple[int, ...] = ()
+    degraded: bool = False
     stale_boundary: int = 0
+    trimming: Trimming | None = None
 
     @property
     def version(self) -> int:
@@ -67,7 +97,14 @@ class HistoryCompactCheckpoint(Struct, frozen=True, omit_defaults=True):
 class ContextCompactionOutcome(Struct, frozen=True, gc=False, omit_defaults=True):
     """What came of a fold. `str()` gives a notice fit to show a user.
 
-    A fold that only pruned old results is `compacted`, with the reason `pruned` and no checkpoint.
+    Attributes:
+        kind: Whether the view was `compacted`, was left `unchanged`, or the fold `failed`.
+        reason: A stable word for why. A fold that only pruned old results is `compacted`, with the reason `pruned`.
+        detail: More about a failure, in words.
+        checkpoint_id: The new checkpoint, if there is one.
+        tokens_before: The request's size before the fold.
+        tokens_after: Its size after.
+        turn_id: The turn that the fold was part of. A fold by hand is a turn of its own.
     """
 
     kind: Literal["compacted", "unchanged", "failed"]
@@ -94,7 +131,7 @@ _REASONS = {
     "already_compacted": "nothing has happened since the last fold",
     "no_safe_completed_span": "no finished step can be folded yet",
     "no_gain": "a summary would be no shorter than the history",
-    "superseded": "another fold or a deletion came first",
+    "superseded": "the history changed while the fold was under way",
     "stopped": "the fold was stopped",
     "summarizer_failed": "the summarizer raised an error",
     "deadline": "the summarizer did not finish in time",
@@ -106,5 +143,8 @@ _REASONS = {
     "breaker_open": "the summarizer keeps failing",
     "session_busy": "another process is using the session",
     "store_failed": "the checkpoint could not be stored",
+    "corrupt_log": "the log is damaged",
+    "internal_error": "the fold met an unexpected error",
+    "native_failed": "the provider's own compaction failed",
     "context_budget_exhausted": "the request does not fit the model's window",
 }

@@ -175,6 +175,10 @@ class LimitLearned(_Event, frozen=True, tag="limit_learned"):
 NOTHING_LEARNED = LimitLearned()
 
 
+class SessionCreated(_Event, frozen=True, tag="session_created"):
+    """The first event of a session that was given metadata before anything was said in it."""
+
+
 class TurnStarted(_Event, frozen=True, tag="turn_started"):
     """A turn began. It is logged again, with the same `turn_id`, each time that the turn is resumed.
 
@@ -394,6 +398,7 @@ Event = (
     Message
     | AgentConfigured
     | LimitLearned
+    | SessionCreated
     | TurnStarted
     | TurnEnded
     | CheckpointRecorded

@@ -1,24 +1,28 @@
-"""Makes what comes from users, models and other programs fit to log, and closes what a turn left open."""
+"""Makes what comes from users, models and other programs fit to log."""
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from msgspec.structs import replace
 
-from foldline.runtime.view.render import is_blank
-
 from .content import Content, Opaque, ReplyPart, Text, Thinking, ToolCall, as_content, clean
-from .events import AssistantMessage, Event, Message, ToolResult, TurnEnded, UserKind, UserMessage
+from .events import AssistantMessage, Event, Message, Rewound, SummaryImported, ToolResult, UserKind, UserMessage
 from .openai_chat import from_chat
-from .state import OpenCall, State
+from .recovery import OUTCOME_UNKNOWN, error_result
 
 Prompt = str | Content | UserMessage | Mapping[str, Any] | Sequence[str | Content | UserMessage | Mapping[str, Any]]
+"""What a turn is asked: text, a list of text and media, or one or more user messages or OpenAI Chat dicts."""
 
-OUTCOME_UNKNOWN = "The call was interrupted: outcome unknown. It may have taken effect, so check before repeating it."
-NOT_RUN = "The call was not run."
+Imported = Message | Rewound | SummaryImported
+"""The events that an imported history can hold."""
+
+
+def is_blank(part: object) -> bool:
+    return isinstance(part, Text) and (not part.text or part.text.isspace())
 
 
 def user_message(text: str, kind: UserKind) -> UserMessage:
@@ -50,76 +54,102 @@ def tidy_reply(reply: AssistantMessage, asked_at: int) -> AssistantMessage:
     ids = {""}
     for part in reply.parts:
         match part:
-            case Text():
-                part = part if part.text.isascii() else Text(clean(part.text))
-            case Thinking():
-                part = replace(part, text=clean(part.text))
+            case Text() | Thinking():
+                part = part if part.text.isascii() else replace(part, text=clean(part.text))
             case ToolCall():
                 call_id = clean(part.id)
                 while call_id in ids:
                     call_id = f"{call_id or 'call'}_{len(ids)}"
                 ids.add(call_id)
-                part = ToolCall(call_id, clean(part.name), clean(part.arguments))
+                part = replace(part, id=call_id, name=clean(part.name), arguments=clean(part.arguments))
             case Opaque():
                 pass
+            case _:
+                raise TypeError(f"A reply is made of Text, Thinking, Opaque and ToolCall, not {type(part).__name__}.")
         parts.append(part)
     return AssistantMessage(tuple(parts), reply.usage, reply.finish, asked_at, extra=reply.extra)
 
 
-def error_result(call: ToolCall, text: str, turn_id: str = "") -> ToolResult:
-    return ToolResult(call.id, (Text(clean(text)),), call.name, is_error=True, turn_id=turn_id)
+def pair_calls(events: Sequence[Event], *, leave_last_open: bool = False) -> Iterator[Event]:
+    """Give each call exactly one result, paired by position. A result that answers nothing becomes a notice.
 
-
-def close_calls(state: State, which: Callable[[OpenCall], bool] = lambda _: True) -> list[Event]:
-    return [
-        error_result(unanswered.call, OUTCOME_UNKNOWN if unanswered.may_have_run else NOT_RUN, state.turn_id)
-        for unanswered in state.calls.values()
-        if which(unanswered)
-    ]
-
-
-def recover(state: State, is_repeatable: Callable[[str], bool]) -> list[Event]:
-    """Close a turn that nobody is running. Calls that a resumed turn may safely run stay open."""
-    events = close_calls(state, lambda call: call.may_have_run and not is_repeatable(call.call.name))
-    if state.status == "running":
-        events.append(TurnEnded("interrupted", turn_id=state.turn_id))
-    return events
-
-
-def supersede(state: State) -> list[Event]:
-    """Close all that the last turn left open, because the session moves on."""
-    events = close_calls(state) if state.calls else []
-    if state.status == "running":
-        events.append(TurnEnded("interrupted", turn_id=state.turn_id))
-    elif state.status == "awaiting_approval":
-        events.append(TurnEnded("stopped", "superseded", turn_id=state.turn_id))
-    return events
-
-
-def mend_history(messages: Iterable[Message]) -> list[Message]:
-    """Give each call exactly one result, paired by position. A result that answers nothing becomes a notice."""
-    mended: list[Message] = []
+    A result that has to be made up gets the `seq` of its reply. With `leave_last_open`, the last reply's calls may
+    still be running, and are closed only if a new request has followed them.
+    """
     unanswered: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
+    replied, moved_on = 0, False
+    rewound_to = {event.first for event in events if isinstance(event, Rewound)}
+    unanswered_before: dict[int, dict[str, deque[ToolCall]]] = {}
 
-    def close() -> None:
-        mended.extend(error_result(call, OUTCOME_UNKNOWN) for calls in unanswered.values() for call in calls)
+    def close() -> Iterator[Event]:
+        for calls in unanswered.values():
+            yield from (replace(error_result(call, OUTCOME_UNKNOWN), seq=replied) for call in calls)
         unanswered.clear()
 
-    for message in messages:
-        if isinstance(message, AssistantMessage):
-            close()
-            reply = tidy_reply(message, 0)
-            for given, call in zip(message.calls, reply.calls, strict=True):
+    for event in events:
+        if isinstance(event, AssistantMessage | Rewound):
+            yield from close()
+        if event.seq in rewound_to:
+            unanswered_before[event.seq] = deepcopy(unanswered)
+        if isinstance(event, Rewound):  # A branch can start between a call and its result.
+            unanswered.update(deepcopy(unanswered_before.get(event.first, {})))
+        elif isinstance(event, AssistantMessage):
+            replied, moved_on = event.seq, False
+            tidy = replace(event, parts=tidy_reply(event, 0).parts)
+            for given, call in zip(event.calls, tidy.calls, strict=True):
                 unanswered[given.id].append(call)
-            mended.append(replace(reply, at=message.at))
-        elif isinstance(message, UserMessage):
-            kind = "notice" if message.kind == "unpin" else message.kind  # It names an event of some other log.
-            mended.append(UserMessage(as_content(message.parts), kind, at=message.at, extra=message.extra))
-        elif calls := unanswered.get(message.call_id):
-            call, parts = calls.popleft(), as_content(message.parts)
-            mended.append(ToolResult(call.id, parts, call.name, message.is_error, at=message.at, extra=message.extra))
-        else:
-            parts = as_content(["The result of an earlier call:", *message.parts])
-            mended.append(UserMessage(parts, "notice", at=message.at))
-    close()
+            event = tidy
+        elif isinstance(event, ToolResult) and (waiting := unanswered.get(event.call_id)):
+            call = waiting.popleft()
+            event = replace(event, call_id=call.id, name=call.name)
+        elif isinstance(event, ToolResult):
+            event = UserMessage(
+                (Text("The result of an earlier call:"), *event.parts), "notice", seq=event.seq, at=event.at
+            )
+        elif isinstance(event, UserMessage) and event.kind == "request":
+            moved_on = True
+        yield event
+    if moved_on or not leave_last_open:
+        yield from close()
+
+
+def mend_history(history: Iterable[Mapping[str, Any] | Imported]) -> list[Event]:
+    """A history from elsewhere, as events that make valid requests.
+
+    In `history`, `Rewound.first` and `SummaryImported.kept_from` count its items from 1. In the result they count the
+    result's items, of which there may be more.
+
+    Raises:
+        ValueError: An item is malformed. The error gives its number.
+    """
+    numbered = [_as_imported(event, number) for number, event in enumerate(from_chat(history), 1)]
+    mended: list[Event] = []
+    places = {0: 0}  # Where each given item has gone.
+    for event in pair_calls(numbered):
+        places.setdefault(event.seq, len(mended) + 1)
+        if isinstance(event, Rewound):
+            event = replace(event, first=places[event.first])
+        elif isinstance(event, SummaryImported):
+            event = replace(event, kept_from=places.get(event.kept_from, 0))
+        mended.append(event)
     return mended
+
+
+def _as_imported(event: Event, seq: int) -> Imported:
+    """The event without whatever tied it to some other log."""
+    match event:
+        case UserMessage():
+            kind = "notice" if event.kind == "unpin" else event.kind
+            return UserMessage(as_content(event.parts), kind, seq=seq, at=event.at, extra=event.extra)
+        case AssistantMessage():
+            return replace(event, seq=seq, turn_id="", asked_at=0, partial=False)
+        case ToolResult():
+            parts = as_content(event.parts)
+            return ToolResult(event.call_id, parts, event.name, event.is_error, seq=seq, at=event.at, extra=event.extra)
+        case Rewound():
+            if not 0 < event.first < seq:
+                raise ValueError(f"Message {seq} rewinds to message {event.first}, which is not an earlier one.")
+            return Rewound(event.first, seq=seq, at=event.at)
+        case SummaryImported():
+            return replace(event, text=clean(event.text), program=clean(event.program), seq=seq, turn_id="")
+    raise ValueError(f"Message {seq} is a {event.type} event. Bring in a whole log with import_events.")

@@ -2,60 +2,89 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from .content import NO_USAGE, ToolCall
 from .events import (
     NOTHING_LEARNED,
+    NOTHING_WITHHELD,
     AgentConfigured,
     ApprovalAnswered,
     ApprovalRequested,
     ApprovedCallStarted,
     AssistantMessage,
+    CallsQueued,
     CheckpointRecorded,
     Event,
+    HandedOff,
     LimitLearned,
+    QueuedCallStarted,
+    ResultRequested,
+    Rewound,
+    SessionCreated,
     Status,
     ToolResult,
     TurnEnded,
     TurnStarted,
     UsageRecorded,
     UserMessage,
+    Withheld,
 )
 
 
 class OpenCall(Struct, gc=False):
-    """A call of the latest reply that has no result yet."""
+    """A call of the latest reply that has no result yet. `index` is its place among that reply's calls."""
 
     call: ToolCall
     index: int
-    approval_id: str = ""
-    answer: ApprovalAnswered | None = None
+    queued: bool = False
     started: bool = False
+    approval: ApprovalRequested | None = None
+    answer: ApprovalAnswered | None = None
+    result_request: ResultRequested | None = None
 
     @property
     def may_have_run(self) -> bool:
-        return self.started or not self.approval_id
+        """A call runs as soon as its reply is logged, unless it was told to wait. Then its start is logged too."""
+        return self.started or self.result_request is not None or not (self.queued or self.approval)
 
     @property
-    def pending(self) -> bool:
-        return bool(self.approval_id) and self.answer is None
+    def awaits_approval(self) -> bool:
+        return self.approval is not None and self.answer is None
+
+
+class KeptCall(Struct, frozen=True, gc=False):
+    """The newest call of a `keep_latest` tool, with the `seq` of its reply and of its result."""
+
+    call: ToolCall
+    reply: int
+    result: int
 
 
 class State:
+    """Give `apply` each event in turn."""
+
     def __init__(self) -> None:
+        self._created: SessionCreated | None = None
         self.agent: AgentConfigured | None = None
-        self._configured: list[int] = []
+        self._configured_at: list[int] = []
+        self.handed_off: HandedOff | None = None
         self.learned = NOTHING_LEARNED
-        self.system: UserMessage | None = None  # What an imported history began with.
+        self.withheld = NOTHING_WITHHELD
+        self.system: list[UserMessage] = []  # The system messages that an imported history began with.
         self.pins: dict[int, UserMessage] = {}
+        self.kept: dict[str, KeptCall] = {}  # By the tool's name.
         self.started: TurnStarted | None = None
         self.ended: TurnEnded | None = None
         self.asked: list[UserMessage] = []  # The request and steering of the latest turn, until it completes.
         self.unheard: list[UserMessage] = []  # Steering that no reply has followed yet.
         self.calls: dict[str, OpenCall] = {}
         self.replied = 0  # The latest reply's `seq`.
+        self.accepted = 0  # The last event of the latest request that the provider answered.
+        self.failed_at = 0  # The end of the latest turn that failed.
         self.usage = NO_USAGE
 
     @property
@@ -67,33 +96,34 @@ class State:
     def turn_id(self) -> str:
         return self.started.turn_id if self.started else ""
 
-    def standing(self) -> dict[int, UserMessage]:
-        """The messages that survive a fold verbatim."""
-        return self.pins | {message.seq: message for message in (*self.asked, *self.unheard)}
+    def lasting(self) -> set[int]:
+        """The user's messages that survive every fold word for word, and a new turn too."""
+        return {*self.pins, *(message.seq for message in (*self.system[1:], *self.unheard))}
 
-    def lasting(self) -> list[UserMessage]:
-        """Those of them that a new turn would keep."""
-        return [*self.pins.values(), *self.unheard]
+    def standing(self) -> set[int]:
+        """The user's messages that survive a fold now: the lasting ones, and those of the current turn."""
+        return self.lasting().union(message.seq for message in self.asked)
 
-    def carried(self, boundary: int) -> tuple[int, ...]:
-        """The events up to `boundary` that a session needs in order to open from there."""
+    def carried(self, boundary: int, *, with_kept_calls: bool = True) -> tuple[int, ...]:
+        """The events up to `boundary` that a session needs in order to open from a checkpoint there."""
         turn = () if self.status == "completed" else (self.started, self.ended)
-        needed = {event.seq for event in (self.learned, self.system, *turn) if event}
-        needed.add(max((seq for seq in self._configured if seq <= boundary), default=0))  # The tail began under it.
-        return tuple(sorted(seq for seq in needed | self.standing().keys() if 0 < seq <= boundary))
+        facts = (self._created, self.learned, self.withheld, self.handed_off, *self.system, *turn)
+        needed = self.standing().union(event.seq for event in facts if event)
+        needed.add(max((seq for seq in self._configured_at if seq <= boundary), default=0))  # The tail began under it.
+        if with_kept_calls:
+            needed.update(seq for kept in self.kept.values() for seq in (kept.reply, kept.result))
+        return tuple(sorted(seq for seq in needed if 0 < seq <= boundary))
 
     def apply(self, event: Event) -> None:
         match event:
             case UserMessage():
-                self._hear(event)
+                self._add_user_message(event)
             case AssistantMessage():
-                self.calls = {call.id: OpenCall(call, index) for index, call in enumerate(event.calls)}
-                self.replied = event.seq
-                self.usage += event.usage
-                if self.unheard and event.finish != "interrupted":
-                    self.unheard = [steer for steer in self.unheard if steer.seq > (event.asked_at or event.seq)]
+                self._add_reply(event)
             case ToolResult():
-                self.calls.pop(event.call_id, None)
+                answered = self.calls.pop(event.call_id, None)
+                if answered and event.keep:
+                    self.kept[answered.call.name] = KeptCall(answered.call, self.replied, event.seq)
             case TurnStarted():
                 # What is carried over a fold can come before the start of the resumed turn that it belongs to.
                 own = {message.seq: message for message in self.asked if message.turn_id == event.turn_id}
@@ -104,29 +134,54 @@ class State:
                 self.ended = event
                 if event.status == "completed":
                     self.asked = []
+                elif event.status == "failed":
+                    self.failed_at = event.seq
             case AgentConfigured():
                 was = self.agent
                 if was and (was.provider, was.context_window) != (event.provider, event.context_window):
-                    self.learned = NOTHING_LEARNED
+                    self.learned, self.withheld = NOTHING_LEARNED, NOTHING_WITHHELD
                 self.agent = event
-                self._configured.append(event.seq)
+                self._configured_at.append(event.seq)
+            case SessionCreated():
+                self._created = event
+            case HandedOff():
+                self.handed_off = event
             case LimitLearned():
                 self.learned = event
+            case Withheld():
+                self.withheld = event
+            case CallsQueued():
+                for call_id in self.calls.keys() & event.call_ids:
+                    self.calls[call_id].queued = True
             case ApprovalRequested() if event.call_id in self.calls:
-                self.calls[event.call_id].approval_id = event.approval_id
+                self.calls[event.call_id].approval = event
             case ApprovalAnswered() if event.call_id in self.calls:
                 self.calls[event.call_id].answer = event
-            case ApprovedCallStarted() if event.call_id in self.calls:
+            case ApprovedCallStarted() | QueuedCallStarted() if event.call_id in self.calls:
                 self.calls[event.call_id].started = True
+            case ResultRequested() if event.call_id in self.calls:
+                self.calls[event.call_id].result_request = event
             case UsageRecorded():
                 self.usage += event.usage
-            case CheckpointRecorded():
+            case CheckpointRecorded() | Rewound():
                 self.usage = event.session_usage
 
-    def _hear(self, message: UserMessage) -> None:
+    def _add_reply(self, reply: AssistantMessage) -> None:
+        calls = reply.calls
+        self.calls = {call.id: OpenCall(call, index) for index, call in enumerate(calls)} if calls else {}
+        self.replied = reply.seq
+        self.accepted = reply.asked_at or self.accepted
+        if reply.usage is not NO_USAGE:
+            self.usage += reply.usage
+        if self.unheard and reply.finish != "interrupted":
+            self.unheard = [steer for steer in self.unheard if steer.seq > (reply.asked_at or reply.seq)]
+
+    def _add_user_message(self, message: UserMessage) -> None:
         match message.kind:
             case "request" | "context" | "steer":
                 if message.turn_id and (message.turn_id != self.turn_id or self.status != "completed"):
+                    if message.kind == "request" and self.asked and self.asked[-1].turn_id != message.turn_id:
+                        self.asked = []  # A loop that is not Foldline's logs no start: a new request is its new turn.
                     self.asked.append(message)
                 if message.kind == "steer":
                     self.unheard.append(message)
@@ -134,5 +189,19 @@ class State:
                 self.pins[message.seq] = message
             case "unpin":
                 self.pins.pop(message.pin_id, None)
-            case "system" if message.seq == 1:
-                self.system = message
+            case "system" if message.seq == bool(self._created) + len(self.system) + 1:
+                self.system.append(message)
+
+
+def as_carried(events: Sequence[Event]) -> list[Event]:
+    """The events that a checkpoint carries, with each reply cut down to the calls whose results are among them."""
+    carried: list[Event] = []
+    answered: set[str] = set()
+    for event in reversed(events):
+        if isinstance(event, ToolResult):
+            answered.add(event.call_id)
+        elif isinstance(event, AssistantMessage) and event.calls:
+            event = replace(event, parts=tuple(call for call in event.calls if call.id in answered))
+            answered = set()
+        carried.append(event)
+    return carried[::-1]

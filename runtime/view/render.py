@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +11,8 @@ from msgspec.structs import replace
 from foldline.runtime.log.checkpoint import HistoryCompactCheckpoint
 from foldline.runtime.log.content import Content, Media, Text, ToolCall, ToolSpec
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
+from foldline.runtime.log.normalize import is_blank
+from foldline.runtime.sizing.tokens import count_tokens, fitting_length
 
 RECALL_TOOLS = (
     ToolSpec(
@@ -33,7 +36,9 @@ _PREFIXES = {
     "system": "System note:\n",
 }
 _PRUNE_ABOVE = 300  # Characters. A shorter result costs little more than its marker.
-_is_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_PRUNE_ARGUMENTS_ABOVE = 1000  # Characters. Shorter arguments are what tells one call from another.
+_PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
+_read_arguments = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def fenced(tag: str, text: str) -> str:
@@ -63,11 +68,12 @@ def show_user(message: UserMessage) -> UserMessage:
 def show_call(call: ToolCall, call_id: str) -> ToolCall:
     """Providers refuse a history whose calls have no valid name or arguments, though a model wrote them."""
     try:
-        _is_object(call.arguments)
-        arguments = call.arguments
+        _read_arguments(call.arguments)
     except (msgspec.MsgspecError, RecursionError):
-        arguments = "{}"
-    return ToolCall(call_id, re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed", arguments)
+        call = replace(call, arguments="{}")
+    if not _PORTABLE_NAME(call.name):
+        call = replace(call, name=re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed")
+    return call if call.id == call_id else replace(call, id=call_id)
 
 
 def show_result(result: ToolResult) -> ToolResult:
@@ -83,10 +89,6 @@ def _filled(parts: tuple[Content, ...]) -> tuple[Content, ...]:
     return parts if kept and len(kept) == len(parts) else kept or _NOTHING
 
 
-def is_blank(part: object) -> bool:
-    return isinstance(part, Text) and (not part.text or part.text.isspace())
-
-
 def clipped(text: str, length: int, seq: int) -> str:
     """The head and the tail of `text`, `length` characters in all, around a handle for the rest."""
     head = length * 2 // 3
@@ -94,24 +96,84 @@ def clipped(text: str, length: int, seq: int) -> str:
     return f"{text[:head]}\n{handle}\n{text[len(text) - length + head :]}"
 
 
-def pruned(message: Message) -> Message:
-    """The message with a marker in place of a long result or of media. Anything else is returned as it is."""
+def clip_length(text: str, tokens: int) -> int:
+    """The `length` at which `clipped` makes `text` take at most `tokens`, or 0 if all of it does."""
+    length = fitting_length(text, tokens)
+    if length == len(text):
+        return 0
+    while length > 1 and (used := count_tokens(clipped(text, length, 0))) > tokens:
+        length = length * tokens * 19 // (used * 20)  # A twentieth under, so that this seldom goes round again.
+    return max(length, 1)
+
+
+def result_marker(result: ToolResult) -> ToolResult:
+    return replace(result, parts=(Text(f"[Result omitted: read_history(seq={result.seq})]"),), clip=0)
+
+
+def pruned(message: UserMessage | ToolResult) -> Message:
+    """The message with a marker in place of a long result or of media. Any other is returned as it is."""
+    if isinstance(message, ToolResult) and (has_media(message) or len(message.text) > _PRUNE_ABOVE):
+        return result_marker(message)
+    return _without_media(message, "not shown") if has_media(message) else message
+
+
+def pruned_reply(reply: AssistantMessage, spared: Container[tuple[int, str]]) -> AssistantMessage:
+    """The reply with a marker in place of each long argument, such as a whole file that was written.
+
+    `spared` has the `seq` and tool name of calls that stay whole. A reply with nothing to prune is returned as it is.
+    """
+
+    def is_bulky(part: object) -> bool:
+        return (
+            isinstance(part, ToolCall)
+            and len(part.arguments) > _PRUNE_ARGUMENTS_ABOVE
+            and (reply.seq, part.name) not in spared
+        )
+
+    def shorter(call: ToolCall) -> ToolCall:
+        marker = f"[Omitted here, but sent in full: read_history(seq={reply.seq})]"
+        values = {
+            key: marker if len(raw) > _PRUNE_ABOVE else raw for key, raw in _read_arguments(call.arguments).items()
+        }
+        return replace(call, arguments=msgspec.json.encode(values).decode())
+
+    if not any(map(is_bulky, reply.parts)):
+        return reply
+    parts = (shorter(part) if isinstance(part, ToolCall) and is_bulky(part) else part for part in reply.parts)
+    return replace(reply, parts=tuple(parts))
+
+
+def withheld(message: Message, *, altogether: bool) -> Message:
+    """The message without its media, or `altogether` without what it says, because the provider refused it."""
+    marker = Text("[Not shown, because the provider refused it.]")
     if isinstance(message, AssistantMessage):
-        return message
-    has_media = any(isinstance(part, Media) for part in message.parts)
-    if isinstance(message, ToolResult) and (has_media or len(message.text) > _PRUNE_ABOVE):
-        return replace(message, parts=(Text(f"[Result omitted: read_history(seq={message.seq})]"),))
-    if has_media:
-        return replace(message, parts=tuple(Text(_describe(p)) if isinstance(p, Media) else p for p in message.parts))
-    return message
+        return replace(message, parts=(marker, *(replace(call, arguments="{}") for call in message.calls)))
+    if altogether:
+        return replace(message, parts=(marker,))
+    return _without_media(message, "not shown, because the provider refused it")
 
 
-def _describe(media: Media) -> str:
-    return f"[{' '.join(filter(None, (media.media_type, media.name)))}, not shown]"
+def has_media(message: Message) -> bool:
+    return any(isinstance(part, Media) for part in message.parts)
+
+
+def _without_media(message: UserMessage | ToolResult, why: str) -> Message:
+    return replace(message, parts=tuple(Text(_describe(p, why)) if isinstance(p, Media) else p for p in message.parts))
+
+
+def _describe(media: Media, why: str = "not shown") -> str:
+    return f"[{' '.join(filter(None, (media.media_type, media.name)))}, {why}]"
 
 
 def as_text(message: Message) -> str:
-    """One message for a reader, human or model, without thinking."""
+    """One message as plain text for a reader, human or model.
+
+    Args:
+        message: Any message. Its thinking is left out, and its media is only named.
+
+    Returns:
+        A line that says who speaks, and then the message's text and calls.
+    """
     who = "user" if isinstance(message, UserMessage) else "assistant"
     if isinstance(message, ToolResult):
         who = f"{'error' if message.is_error else 'result'} of {message.name or 'a call'}"

@@ -23,7 +23,7 @@ def refund(paid):
 
 
 async def test_an_approval_survives_a_fold_and_two_restarts_and_runs_its_tool_once(refund, paid, tmp_path):
-    model, store = Model([[call("refund", "1", amount=50), call("read", "2", tokens=3)]]), tmp_path / "db"
+    model, store = Model([[call("read", "2", tokens=3), call("refund", "1", amount=50)]]), tmp_path / "db"
     async with kernel_for(model, refund, read, store=store) as kernel:
         await kernel.import_messages("s", chatter(20))
         turn = await kernel.process_turn("s", "Refund me")

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from foldline.kernel import InvalidCall, NotFound, RuntimeKernel, SessionBusy
-from foldline.kernel.session import actor
+from foldline.kernel.session import core
 from foldline.runtime import ToolResult, TurnEnded
 from support.crashes import clerk, processes, runs, start, survives
 from support.postgres import server_programs
@@ -86,7 +86,7 @@ async def test_a_second_writer_is_refused_and_offered_a_fork_until_the_owner_die
         before = await kernel.read_events("s")
         assert (await last_turn(kernel, "s")).status == "running"
         with monkeypatch.context() as patch:
-            patch.setattr(actor, "BUSY_SECONDS", 0)
+            patch.setattr(core, "BUSY_SECONDS", 0)
             for call in kernel.resume_turn("s"), kernel.process_turn("s", "Me too"), kernel.delete_session("s"):
                 with pytest.raises(SessionBusy, match="fork"):
                     await call

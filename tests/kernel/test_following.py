@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from foldline.kernel import SessionBusy
-from foldline.runtime import AssistantMessage, Event, TextDelta, TurnEnded, UserMessage
+from foldline.runtime import AssistantMessage, Event, Text, TextDelta, TurnEnded, UserMessage
 from support.model import Gate, Model, call, idle, kernel_for, logged
 
 pytestmark = pytest.mark.anyio
@@ -34,15 +34,16 @@ async def test_starting_a_running_turn_again_returns_at_once():
 
 
 async def test_a_reader_can_leave_and_rejoin_in_the_middle_of_a_reply():
-    gate = Gate(AssistantMessage(()))
+    gate = Gate(AssistantMessage((Text("So far, so good."),)))
 
-    async def reply(request):
-        model.emit(TextDelta("So far"))
-        await gate()
-        model.emit(TextDelta(", so good."))
-        return gate.result
+    class Streaming(Model):
+        async def generate(self, request, emit):
+            emit(TextDelta("So far"))
+            await gate()
+            emit(TextDelta(", so good."))
+            return gate.result
 
-    async with kernel_for(model := Model(reply)) as kernel:
+    async with kernel_for(Streaming()) as kernel:
         await kernel.start_turn("s", "Go")
         async with kernel.follow("s") as updates:
             first = await anext(updates)
@@ -58,7 +59,7 @@ async def test_a_reader_can_leave_and_rejoin_in_the_middle_of_a_reply():
 
 
 async def test_another_kernel_can_read_and_follow_a_busy_session_but_not_write(tmp_path, monkeypatch):
-    monkeypatch.setattr("foldline.kernel.session.actor.BUSY_SECONDS", 0.02)
+    monkeypatch.setattr("foldline.kernel.session.core.BUSY_SECONDS", 0.02)
     gate, model = Gate(), Model([call("wait")])
     async with kernel_for(model, gate.tool, store=tmp_path / "db") as one:
         turn = await one.start_turn("s", "Go")

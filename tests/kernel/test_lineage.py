@@ -24,7 +24,9 @@ async def test_a_fork_reuses_the_checkpoint_and_outlives_its_source():
         assert (await kernel.search_history("late", "user 7"))[0].text.startswith("user 7")
         await kernel.process_turn("early", "Go")
         assert len(model.asked[-1].messages) == 3
-        assert [(await kernel.verify_session(s.session_id)).checkpoints for s in await kernel.list_sessions()] == [0, 1]
+        assert [
+            (await kernel.verify_session(s.session_id)).checkpoints for s in await kernel.list_sessions(subagents=True)
+        ] == [0, 1]
 
 
 async def test_a_fork_between_a_call_and_its_result_is_refused():
@@ -42,7 +44,7 @@ async def test_deleting_stops_the_turn_and_the_fold_and_the_id_starts_afresh():
         await turn_gate.reached.wait()
         await fold_gate.reached.wait()
         await kernel.delete_session("s")
-        assert await kernel.list_sessions() == []
+        assert await kernel.list_sessions(subagents=True) == []
         await kernel.process_turn("s", "Fresh")
     assert len(model.asked[-1].messages) == 1
 
@@ -83,9 +85,9 @@ async def test_a_sub_agent_has_its_own_session_and_folds_and_its_usage_rolls_up(
         assert turn.usage.input_tokens > spent.input_tokens > 20_000
         await kernel.fork_session("s", "fork")
         await kernel.delete_session("fork")
-        assert len(await kernel.list_sessions()) == 2
+        assert len(await kernel.list_sessions(subagents=True)) == 2
         await kernel.delete_session("s")
-        assert await kernel.list_sessions() == []
+        assert await kernel.list_sessions(subagents=True) == []
     assert model.asked[-1].messages[-1].text == "Found it." and model.asked[0].tools[0].description == "Looks."
 
 
@@ -96,7 +98,7 @@ async def test_stopping_the_parent_stops_the_sub_agent():
         await kernel.start_turn("s", "Go")
         await gate.reached.wait()
         await kernel.stop("s")
-        for session in await kernel.list_sessions():
+        for session in await kernel.list_sessions(subagents=True):
             assert [end.status for end in await logged(kernel, TurnEnded, session.session_id)] == ["stopped"]
 
 
@@ -114,7 +116,7 @@ async def test_agents_cannot_nest_without_end():
     async with kernel_for(model, deeper) as kernel:
         with anyio.fail_after(30):
             assert "nested more than 4 deep" in (await kernel.process_turn("s", "Go")).text
-        assert len(await kernel.list_sessions()) == 5
+        assert len(await kernel.list_sessions(subagents=True)) == 5
 
 
 def test_a_sub_agent_cannot_hold_a_tool_that_needs_approval():
@@ -138,7 +140,7 @@ async def test_a_parent_can_be_deleted_whatever_it_and_its_sub_agent_are_called(
     async with kernel_for(Model([call("ask")]), ask) as kernel:
         await kernel.process_turn(session, "Go")
         await kernel.delete_session(session)
-        assert await kernel.list_sessions() == []
+        assert await kernel.list_sessions(subagents=True) == []
 
 
 async def test_a_reader_that_meets_a_deletion_is_not_told_of_damage():

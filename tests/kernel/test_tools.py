@@ -34,7 +34,7 @@ async def test_calls_run_side_by_side_and_their_results_are_shown_in_order():
         return name
 
     model = Model([[call("last", "1"), call("meet", "2", name="a"), call("meet", "2", name="b")]])
-    async with kernel_for(model, last, meet) as kernel:
+    async with kernel_for(model, last, meet, parallel_tools=True) as kernel:
         await kernel.process_turn("s", "Go")
     assert [message.text for message in model.asked[-1].messages[2:]] == ["last", "a", "b"]
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from foldline.kernel.history.reader import LogReader, seal
+from foldline.kernel.history.reader import LogReader
+from foldline.kernel.history.seal import seal
 from foldline.kernel.history.search import search
 from foldline.kernel.stores import open_store
 from support.history import numbered

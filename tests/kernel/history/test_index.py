@@ -7,7 +7,8 @@ import pytest
 
 from foldline.kernel import NotFound
 from foldline.kernel.history.index import Index, indexed_through
-from foldline.kernel.history.reader import LogReader, seal
+from foldline.kernel.history.reader import LogReader
+from foldline.kernel.history.seal import seal
 from foldline.kernel.history.search import catch_up_index, search
 from foldline.kernel.stores import open_store
 from foldline.kernel.stores.base import Rewrite

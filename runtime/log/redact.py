@@ -1,0 +1,120 @@
+"""Erases a text from an event, in each of the forms that it can take there."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus
+
+import msgspec
+from msgspec.structs import replace
+
+from .content import Media, Opaque, ReplyPart, Text, Thinking, ToolCall, clean
+from .events import AssistantMessage, Event, ToolResult, UserMessage
+
+T = TypeVar("T")
+
+MARKER = "[redacted]"
+
+_SHORTEST = 3  # Characters. Anything shorter is in nearly every word.
+_TELLING = 6  # Characters. A start or an end of the text that is this long gives some of it away.
+
+# Fields that tie events together or have a fixed set of values. Nothing that a user or a tool wrote is in them.
+_STRUCTURAL = frozenset(
+    {"turn_id", "call_id", "call_ids", "approval_id", "delivery_id", "session_id", "sha256", "source_digest"}
+    | {"checkpoint_id", "previous_checkpoint_id", "kind", "status", "finish", "trigger", "source", "given"}
+    | {"origin", "provider", "model", "vendor", "chain", "agent", "author"}
+)
+
+
+class Eraser:
+    """Raises `ValueError` if `text` is too short to be told from ordinary words."""
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str) or len(text.strip()) < _SHORTEST:
+            raise ValueError(f"The text to redact must be a str of {_SHORTEST} characters or more.")
+        self._text = text = clean(text)
+        # A tool's result is often JSON or holds a URL, and JSON is often found within JSON.
+        forms = {text, quote(text), quote(text, safe=""), quote_plus(text)}
+        for _ in range(2):
+            forms |= {json.dumps(form, ensure_ascii=ascii)[1:-1] for form in forms for ascii in (True, False)}
+        forms |= {form.replace("/", "\\/") for form in forms}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
+        self._marker = "█" if self._pattern.search(MARKER) else MARKER
+
+    def text(self, text: str) -> str:
+        return self._pattern.sub(self._marker, text)
+
+    def has_a_piece(self, text: str) -> bool:
+        """Whether `text` may hold the text cut short, or with its spaces changed, as a passage of history can."""
+        squeezed = " ".join(self._text.split())
+        return squeezed[:_TELLING] in text or squeezed[-_TELLING:] in text
+
+    def event(self, event: Event) -> Event:
+        """The event without the text. If it does not hold the text, the result is equal to it."""
+        if isinstance(event, UserMessage | AssistantMessage | ToolResult):
+            event = replace(event, parts=self._joined(event.parts))
+        event = self.value(event)
+        if isinstance(event, ToolResult) and event.clip >= len(event.text):
+            return replace(event, clip=0)
+        return event
+
+    def value(self, value: T) -> T:
+        """A copy of any struct, list or dict, with the text erased from each string in it."""
+        erased: Any = value
+        match value:
+            case str():
+                erased = self.text(value)
+            case ToolCall():
+                erased = replace(value, arguments=self._json(value.arguments), name=self.text(value.name))
+                erased = replace(erased, labels=self._json(value.labels))
+            case Media():
+                erased = replace(value, name=self.text(value.name))
+            case msgspec.Struct():
+                fields = (name for name in value.__struct_fields__ if name not in _STRUCTURAL)
+                erased = replace(value, **{name: self.value(getattr(value, name)) for name in fields})
+            case dict():
+                erased = {self.value(key): self.value(item) for key, item in value.items()}
+            case list() | tuple():
+                erased = type(value)(map(self.value, value))
+        return erased  # type: ignore[no-any-return]
+
+    def _json(self, text: str) -> str:
+        """It stays valid JSON, however its strings were escaped, and even if the text was a number in it."""
+        try:
+            value = msgspec.json.decode(text)
+            erased = self._numbers(self.value(value))
+        except (msgspec.MsgspecError, RecursionError):
+            return self.text(text)
+        return self.text(text if erased == value else msgspec.json.encode(erased).decode())
+
+    def _numbers(self, value: object) -> object:
+        if isinstance(value, dict):
+            return {key: self._numbers(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._numbers(item) for item in value]
+        is_hit = isinstance(value, int | float) and self._pattern.search(str(value))
+        return self.text(str(value)) if is_hit else value
+
+    def _joined(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The text may begin in one part and end in the next, which are then made one."""
+        texts = [part for part in parts if isinstance(part, Text)]
+        for joiner in ("", "\n") if len(texts) > 1 else ():
+            if self._pattern.search(joiner.join(self.text(part.text) for part in texts)):
+                whole = replace(texts[0], text=joiner.join(part.text for part in texts))
+                return tuple(
+                    whole if part is texts[0] else part for part in parts if part is texts[0] or part not in texts
+                )
+        return parts
+
+
+def without_provider_state(reply: AssistantMessage) -> AssistantMessage:
+    """Signed or encrypted state cannot be searched, so it goes. Readable thinking stays, for people to read."""
+    parts: list[ReplyPart] = []
+    for part in reply.parts:
+        if isinstance(part, Thinking):
+            parts += [Thinking(part.text, part.origin)] if part.text else []
+        elif not isinstance(part, Opaque):
+            parts.append(part)
+    return replace(reply, parts=tuple(parts))
