@@ -19,7 +19,7 @@ from foldline.runtime.provider import Emit, Limits, Request
 from .http.body import Body, Json
 from .http.credentials import Credentials, KeySource, check_headers
 from .http.discovery import Served, ask_server
-from .http.media import REFUSED_THROUGH, sendable, set_media_aside
+from .http.media import sendable
 from .http.reader import StreamReader
 from .profiles import learn, profile_for
 from .schemas import strict
@@ -206,12 +206,12 @@ class HTTPProvider(ABC):
             try:
                 reader = await self._stream(request, self._fields(request), emit)
             except ProviderError as error:
-                refusal = str(error).removeprefix(self.name)
                 if error.transient or error.too_large:
                     raise
+                refusal = str(error).removeprefix(self.name)
                 self._profile = learn(self._profile, refusal, sent, request.output_schema)
-                learned = learn(profile, refusal, sent, request.output_schema) != profile
-                if not (learned or (error.kind == "bad_request" and set_media_aside(request, refusal))):
+                # Another session may have learned the rule meanwhile, so what counts is whether this request kept it.
+                if learn(profile, refusal, sent, request.output_schema) == profile:
                     raise
             else:
                 usage, finish = self._usage(reader), self._finish(reader, request.max_output_tokens)
@@ -268,15 +268,14 @@ class HTTPProvider(ABC):
 
     def _body(self, request: Request) -> Body:
         """The instructions, tools and history, of which only the messages that the memo lacks are encoded now."""
-        messages, refused = request.messages, request.memo.get(REFUSED_THROUGH, 0)
-        dialect = (self, self._profile, refused)
+        messages, dialect = request.messages, (self, self._profile)
         body: Body | None = request.memo.get(self.name)
         if body is None or body.dialect != dialect or body.messages > len(messages):
             fixed = {key: value for key, value in self.fixed_fields(request).items() if value}
             body = Body(dialect, fixed, self.history_field)
             body.extend(self.opening_items(request))
             request.memo[self.name] = body
-        new = [sendable(messages[at], refused=at < refused) for at in range(body.messages, len(messages))]
+        new = [sendable(messages[at]) for at in range(body.messages, len(messages))]
         body.extend(self.history_items(messages[body.messages - 1] if body.messages else None, new))
         body.carried |= self._carried_fields(new)
         body.messages = len(messages)

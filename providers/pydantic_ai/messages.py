@@ -40,7 +40,7 @@ def history_for(request: Request, origin: str) -> list[theirs.ModelMessage]:
             history.append(_response(message))
         else:  # The results of one reply, and whatever the user says next, must be one request.
             earlier = history.pop().parts if history and isinstance(history[-1], theirs.ModelRequest) else []
-            history.append(theirs.ModelRequest([*earlier, _request_part(sendable(message, refused=False))]))
+            history.append(theirs.ModelRequest([*earlier, _request_part(sendable(message))]))
     request.memo[origin] = len(request.messages), history
     return list(history)
 

@@ -159,21 +159,6 @@ async def test_images_and_pdfs_are_sent_and_other_types_are_named(fake_class):
     assert "plan.svg (image/svg+xml) cannot be shown" in sent
 
 
-async def test_media_that_a_server_refuses_fails_its_own_turn_and_no_later_one(fake_class):
-    def text_only(body):
-        require("iVBOR" not in json.dumps(body), "image input is not supported")
-        return "OK"
-
-    with fake_class(text_only) as fake:
-        provider, memo, history = fake.provider(), {}, [user("See", PICTURE)]
-        with pytest.raises(ProviderError, match="image input"):
-            await ask(provider, *history, memo=memo)
-        for _ in range(2):
-            history.append(user("Never mind."))
-            history.append(await ask(provider, *history, memo=memo))
-    assert len(fake.refusals) == 2
-
-
 def message_stream(*blocks, start=None, end=None, usage=None):
     events = [{"type": "message_start", "message": {"id": "msg_1", "content": [], **(start or {})}}]
     for index, (block, *deltas) in enumerate(blocks):
