@@ -42,7 +42,7 @@ def clerk(trace, in_tool=lambda: None):
         return tool(run, name=name, **options)
 
     tools = [make("look", safe_to_repeat=True), make("charge"), make("refund", needs_approval=True)]
-    return Agent(Clerk(), "Serve.", tools, summarizer=ExtractiveSummarizer())
+    return Agent(Clerk(), "Serve.", tools, summarizer=ExtractiveSummarizer(), parallel_tools=True)
 
 
 def runs(trace):
