@@ -15,10 +15,12 @@ _TYPES = [kind.__struct_config__.tag for kind in get_args(Event)]
 
 
 def is_event(value: Any) -> bool:
+    """Whether the record is an event of an export."""
     return isinstance(value, dict) and "seq" in value and "role" not in value and value.get("type") in _TYPES
 
 
 def read_export(source: Source, records: list[Record], notes: list[str]) -> Transcript:
+    """Read every record as an event. Raises `TranscriptError` if one is unknown, missing or out of place."""
     log: list[Event] = []
     for seq, record in enumerate(records, 1):
         try:

@@ -14,7 +14,7 @@ from foldline.runtime.log.content import clean
 MAX_BYTES = 1_000_000_000
 MAX_DEPTH = 100
 
-_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _GAP = re.compile(r"[\s\ufeff]*+")  # Files that were joined together have a BOM in the middle.
 _PUNCTUATION = re.compile(r"[\s,:]*+")
 _BREAK = re.compile(r"[^\n]*+[\r\n]*+")
@@ -37,9 +37,11 @@ class Record(NamedTuple):
     route: tuple[str | int, ...] = ()
 
     def child(self, key: str | int) -> Record:
+        """The value under a key or at an index."""
         return Record(self.value[key], self.start, (*self.route, key))
 
     def children(self) -> Iterator[Record]:
+        """The items of a list."""
         return map(self.child, range(len(self.value)))
 
 
@@ -61,7 +63,7 @@ class Source:
                 self.torn = error.lineno
                 break
             except RecursionError:
-                raise TranscriptError(path, self._line(at), _TOO_DEEP) from None
+                raise TranscriptError(path, self._line(at), TOO_DEEP) from None
             except ValueError:
                 raise TranscriptError(path, self._line(at), "it has a number with thousands of digits") from None
             self.records.append(Record(value, at))
@@ -105,6 +107,13 @@ class Source:
         return TranscriptError(self.path, line, problem)
 
     def error(self, record: Record, problem: str) -> TranscriptError:
+        """An error that names the line of `record`."""
+        if record.route and isinstance(record.route[-1], int):
+            problem = f"in item {record.route[-1] + 1}, {problem}"
+        return TranscriptError(self.path, self.line_of(record), problem)
+
+    def line_of(self, record: Record) -> int:
+        """The line on which `record` starts. This parses what comes before it again, so use it sparingly."""
         at = record.start
         for step in record.route:
             # Keys and values are passed over alike. The one that is wanted follows its key, or `step` others.
@@ -114,9 +123,7 @@ class Source:
                 at, passed = self._skip(_PUNCTUATION, end), passed + 1
                 if isinstance(step, str) and passed % 2 and value == step:
                     break
-        if record.route and isinstance(record.route[-1], int):
-            problem = f"in item {record.route[-1] + 1}, {problem}"
-        return TranscriptError(self.path, self._line(at), problem)
+        return self._line(at)
 
 
 def canonical(value: Any, depth: int = 0) -> Any:
@@ -124,7 +131,7 @@ def canonical(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
         return clean(value)
     if depth >= MAX_DEPTH and isinstance(value, dict | list):
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     if isinstance(value, dict):
         return {clean(key): canonical(value[key], depth + 1) for key in sorted(value)}
     if isinstance(value, list):

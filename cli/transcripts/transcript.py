@@ -1,102 +1,95 @@
-"""What a reader returns, and the draft in which every format's reader builds it."""
+"""What reading a transcript gives."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+from bisect import bisect_right
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foldline.runtime.log.content import ReplyPart, Text
-from foldline.runtime.log.events import AssistantMessage, Event, Message, ToolResult, UserMessage
+from foldline.runtime.log.events import Event, Message, Rewound, SummaryImported
 
-Format = Literal["openai-chat", "anthropic", "claude-code", "pi", "swe-agent", "foldline"]
+Format = Literal[
+    "openai-chat",
+    "openai-responses",
+    "anthropic",
+    "gemini",
+    "claude-code",
+    "codex",
+    "gemini-cli",
+    "opencode",
+    "pi",
+    "swe-agent",
+    "atif",
+    "cursor",
+    "droid",
+    "qwen-code",
+    "foldline",
+]
+
+_PROGRAMS: dict[Format, str] = {
+    "openai-responses": "OpenAI",
+    "anthropic": "Anthropic",
+    "claude-code": "Claude Code",
+    "codex": "Codex CLI",
+    "gemini-cli": "Gemini CLI",
+    "opencode": "opencode",
+    "pi": "pi",
+    "droid": "Droid",
+    "qwen-code": "Qwen Code",
+}
 
 
 class Summary(Struct, frozen=True):
-    """The other program wrote this after `place` messages, to stand in for the first `covers` of them."""
+    """What the other program wrote when it compacted its history.
+
+    Attributes:
+        place: How many items of `Transcript.messages` came before it.
+        covers: How many of those it stood in for. The program went on showing the rest.
+        text: The summary. It is empty if the file has only an encrypted one.
+        tokens_before: The program's own count of its context at the time, or 0.
+        at: When it was written, in milliseconds since 1970, or 0.
+    """
 
     place: int
     covers: int
     text: str
+    tokens_before: int = 0
+    at: int = 0
 
 
 class Transcript(Struct, frozen=True):
-    """`notes` tell a user what was skipped, and what was or will be mended, each with its count."""
+    """Another agent's session.
+
+    Attributes:
+        format: Which format the file turned out to be in.
+        messages: Every message, in the order written, with a `Rewound` wherever the user went back to an earlier one.
+        notes: What was skipped, and what was or will be mended. Each is a line for a person, and ends with a count.
+        summaries: The other program's own summaries.
+        log: The whole log, if the file is Foldline's own export. It is for `RuntimeKernel.import_events`.
+    """
 
     format: Format
-    messages: list[Message]
+    messages: list[Message | Rewound]
     notes: list[str]
     summaries: list[Summary]
-    log: tuple[Event, ...] = ()  # Only Foldline's own export has one. It is for `RuntimeKernel.import_events`.
+    log: tuple[Event, ...] = ()
 
+    @property
+    def events(self) -> list[Message | Rewound | SummaryImported]:
+        """`messages` with the summaries in their places: all that `RuntimeKernel.import_messages` should be given."""
+        places = [summary.place for summary in self.summaries]
 
-class Draft:
-    def __init__(self, format: Format) -> None:
-        self.format = format
-        self.messages: list[Message] = []
-        self.summaries: list[Summary] = []
-        self.notes: Counter[str] = Counter()
-        self.places: dict[str, int] = {}  # How many messages there were after each record that has an id.
-        self._reply = ("", 0)  # The latest reply's id and index.
-        self._parts: dict[int, list[ReplyPart]] = {}
+        def renumbered(number: int) -> int:
+            return number + bisect_right(places, number - 1)
 
-    def add(self, messages: Iterable[Message], at: int = 0, reply_id: str = "") -> None:
-        """A reply with the same `reply_id` as the one before is more of that one."""
-        for message in messages:
-            if isinstance(message, AssistantMessage):
-                latest_id, index = self._reply
-                if reply_id and reply_id == latest_id:
-                    self._parts[index] += message.parts
-                    self.messages[index] = replace(message, at=self.messages[index].at)
-                    continue
-                self._reply = (reply_id, len(self.messages))
-                self._parts[len(self.messages)] = list(message.parts)
-            self.messages.append(replace(message, at=at))
-
-    def summarize(self, text: str, covers: int | None = None) -> None:
-        if not (place := len(self.messages)):
-            self.add([UserMessage((Text(text),), "notice")])
-            self.notes["Summaries of messages that are not in the file, kept as notices"] += 1
-            return
-        self.summaries.append(Summary(place, place if covers is None else min(covers, place), text))
-        self.notes["Summaries by the other program, left out as the messages themselves are kept"] += 1
-
-    def go_back(self, place: int, at: int) -> None:
-        """A log has no branches, so every branch is kept, in the order written, with a notice where one begins."""
-        if (left := len(self.messages) - place) > 0:
-            notice = f"[The user went back {left} message(s), and the conversation continues from that point.]"
-            self.add([UserMessage((Text(notice),), "notice")], at)
-            self.notes["Returns to an earlier message, marked with a notice (all branches are kept)"] += 1
-
-    def finish(self) -> Transcript:
-        messages = [
-            replace(message, parts=tuple(self._parts[index])) if index in self._parts else message
-            for index, message in enumerate(self.messages)
-        ]
-        self._pair(messages)
-        notes = [f"{note}: {count:,}" for note, count in self.notes.items() if count]
-        return Transcript(self.format, messages, notes, self.summaries)
-
-    def _pair(self, messages: list[Message]) -> None:
-        """Give each result its tool's name, and count what the import will have to mend."""
-        waiting: dict[str, list[str]] = {}
-        seen: set[str] = set()
-        unanswered = 0
-        for index, message in enumerate(messages):
-            if isinstance(message, AssistantMessage):
-                waiting = {}
-                for call in reversed(message.calls):
-                    self.notes["Calls with a reused or empty id, paired by position"] += not call.id or call.id in seen
-                    seen.add(call.id)
-                    waiting.setdefault(call.id, []).append(call.name)
-                    unanswered += 1
-            elif isinstance(message, ToolResult):
-                if names := waiting.get(message.call_id):
-                    messages[index] = replace(message, name=names.pop())
-                    unanswered -= 1
-                else:
-                    self.notes["Results that answer no call, kept as notices"] += 1
-        self.notes["Calls with no result, closed with an error"] += unanswered
+        messages = [replace(m, first=renumbered(m.first)) if isinstance(m, Rewound) else m for m in self.messages]
+        events: list[Message | Rewound | SummaryImported] = []
+        program, done = _PROGRAMS.get(self.format, ""), 0
+        for summary in self.summaries:
+            kept_from = renumbered(summary.covers + 1) if summary.covers < summary.place else 0
+            events += messages[done : summary.place]
+            events.append(SummaryImported(summary.text, program, summary.tokens_before, kept_from, at=summary.at))
+            done = summary.place
+        return events + messages[done:]

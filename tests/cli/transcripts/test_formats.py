@@ -1,30 +1,13 @@
 """What each format's records become."""
 
-import json
-
 import pytest
 
 from foldline.cli.transcripts import Summary, read_transcript
 from foldline.runtime import Media, Text, Thinking, ToolCall, ToolResult, Usage, UserMessage
+from support.transcripts import noted, outline, read
 
 NOON = {"timestamp": "2025-01-01T12:00:00.250Z"}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(*lines):
-        (tmp_path / "t").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        return read_transcript(tmp_path / "t")
-
-    return read
-
-
-def outline(transcript):
-    return [(getattr(message, "kind", message.type.split("_")[0]), message.text) for message in transcript.messages]
-
-
-def noted(transcript, words):
-    return sum(int(note.rpartition(" ")[2]) for note in transcript.notes if words in note)
+AT_NOON = 1_735_732_800_250
 
 
 def chat_call(id, name="f"):
@@ -39,7 +22,7 @@ def result(id, content="ok"):
     return {"type": "tool_result", "tool_use_id": id, "content": content}
 
 
-def test_a_list_reads_alike_as_json_an_object_or_lines(read):
+def test_a_list_reads_alike_as_json_an_object_or_lines():
     messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "Hi", "name": "a"}]
     transcript = read(messages)
     assert transcript == read({"model": "m", "messages": messages}) == read(*messages)
@@ -48,7 +31,7 @@ def test_a_list_reads_alike_as_json_an_object_or_lines(read):
     assert transcript.messages[1].extra == {"name": "a"}
 
 
-def test_what_the_import_will_mend_is_counted(read):
+def test_what_the_import_will_mend_is_counted():
     transcript = read(
         {"role": "assistant", "tool_calls": [chat_call("a", "one"), chat_call("a", "two"), chat_call("b")]},
         *[{"role": "tool", "tool_call_id": "a", "content": "ok"}] * 3,
@@ -58,7 +41,7 @@ def test_what_the_import_will_mend_is_counted(read):
     assert [noted(transcript, words) for words in ("reused", "answer no call", "no result")] == [1, 1, 1]
 
 
-def test_older_and_rarer_openai_forms_are_kept(read):
+def test_older_and_rarer_openai_forms_are_kept():
     transcript = read(
         {"role": "user", "content": [{"type": "input_audio", "input_audio": {"format": "wav"}}]},
         {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}},
@@ -74,7 +57,7 @@ def test_older_and_rarer_openai_forms_are_kept(read):
     assert refusal.text == "No."
 
 
-def test_anthropic_blocks_become_parts_results_and_messages(read):
+def test_anthropic_blocks_become_parts_results_and_messages():
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "cG5n"}}
     damaged = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "<removed>"}}
     thinking = {"type": "thinking", "thinking": "Hm", "signature": "s"}
@@ -98,7 +81,7 @@ def claude(role, content, id=None, **fields):
     return {"type": role, "message": {"role": role, "content": content, "id": id, "usage": usage}, **NOON, **fields}
 
 
-def test_claude_code_lines_of_one_reply_are_merged_even_around_results(read):
+def test_claude_code_lines_of_one_reply_are_merged_even_around_results():
     transcript = read(
         {"type": "summary", "summary": "A title"},
         claude("assistant", [{"type": "text", "text": "Looking"}], "m1"),
@@ -115,7 +98,7 @@ def test_claude_code_lines_of_one_reply_are_merged_even_around_results(read):
     assert (transcript.format, transcript.notes) == ("claude-code", ["Bookkeeping lines, skipped: 1"])
 
 
-def test_only_what_the_user_typed_into_claude_code_is_a_request(read):
+def test_only_what_the_user_typed_into_claude_code_is_a_request():
     transcript = read(
         claude("user", "Start", uuid="1"),
         claude("user", "Start", uuid="1"),
@@ -127,28 +110,28 @@ def test_only_what_the_user_typed_into_claude_code_is_a_request(read):
         {"type": "attachment", "attachment": {"type": "queued_command", "prompt": "Also this"}},
     )
     assert [kind for kind, _ in outline(transcript)] == ["request", "notice", "notice", "request"]
-    assert transcript.summaries == [Summary(2, 2, "So far")]
+    assert transcript.summaries == [Summary(2, 2, "So far", at=AT_NOON)]
     assert (noted(transcript, "sub-agents"), noted(transcript, "repeat")) == (1, 1)
 
 
-def test_a_sub_agents_own_file_is_read(read):
+def test_a_sub_agents_own_file_is_read():
     assert outline(read(claude("user", "Sub-task", isSidechain=True))) == [("request", "Sub-task")]
 
 
-def test_a_claude_code_rewind_is_marked(read):
+def test_a_claude_code_rewind_is_one_here_too():
     transcript = read(
         claude("assistant", "Ready", uuid="1"),
         claude("user", "Plan A", uuid="2", parentUuid="1"),
         claude("user", "Plan B", uuid="3", parentUuid="1"),
     )
-    assert [kind for kind, _ in outline(transcript)] == ["assistant", "request", "notice", "request"]
+    assert outline(transcript) == [("assistant", "Ready"), ("request", "Plan A"), ("rewound", 2), ("request", "Plan B")]
 
 
 def pi(role, content, **fields):
     return {"type": "message", "message": {"role": role, "content": content, **fields}, **NOON}
 
 
-def test_every_pi_message_is_kept(read):
+def test_every_pi_message_is_kept():
     call = {"type": "toolCall", "id": "a", "name": "read", "arguments": {"path": "x"}}
     transcript = read(
         {"type": "session"},
@@ -169,12 +152,12 @@ def test_every_pi_message_is_kept(read):
     assert custom == UserMessage((Text("From an extension"),), "notice", at=1_735_732_800_250)
 
 
-def test_a_pi_message_in_an_entry_of_unknown_type_is_not_taken_for_bookkeeping(read):
+def test_a_pi_message_in_an_entry_of_unknown_type_is_not_taken_for_bookkeeping():
     transcript = read([pi("user", "a"), {**pi("user", "b"), "type": "Message"}])
     assert [message.text for message in transcript.messages] == ["a", "b"]
 
 
-def test_every_branch_of_a_pi_tree_is_kept_and_marked(read):
+def test_every_branch_of_a_pi_tree_is_kept_and_the_abandoned_one_rewound():
     transcript = read(
         {"type": "session", "version": 3, "id": "s"},
         pi("user", "Start") | {"id": "1", "parentId": None},
@@ -184,12 +167,11 @@ def test_every_branch_of_a_pi_tree_is_kept_and_marked(read):
         {"type": "compaction", "id": "5", "parentId": "4", "summary": "So far", "firstKeptEntryId": "4"},
     )
     texts = [text for _, text in outline(transcript)]
-    assert "went back 1" in texts.pop(2)
-    assert texts == ["Start", "Plan A", "A failed", "Plan B"]
+    assert texts == ["Start", "Plan A", 2, "A failed", "Plan B"]
     assert transcript.summaries == [Summary(5, 4, "So far")]
 
 
-def test_swe_agent_pairs_results_with_calls_and_with_actions_written_as_text(read):
+def test_swe_agent_pairs_results_with_calls_and_with_actions_written_as_text():
     history = [
         {"role": "user", "content": "An example", "is_demo": True},
         {"role": "user", "content": "Fix it"},
@@ -225,7 +207,7 @@ def said(role, text, uuid, parent, **more):
     return {"type": role, "uuid": uuid, "parentUuid": parent, "message": {"role": role, "content": text}, **more}
 
 
-def test_claude_code_keeps_an_opening_summary_attachments_and_a_rewind_to_the_start(read):
+def test_claude_code_keeps_an_opening_summary_attachments_and_a_rewind_to_the_start():
     attached = {"type": "file", "filename": "a.py", "content": {"file": {"content": "A = 1"}}}
     transcript = read(
         said("user", "We chose tea.", "1", None, isCompactSummary=True),
@@ -239,20 +221,143 @@ def test_claude_code_keeps_an_opening_summary_attachments_and_a_rewind_to_the_st
         "request",
         "notice",
         "assistant",
-        "notice",
+        "rewound",
         "request",
     ]
     assert "tea" in transcript.messages[0].text and "A = 1" in transcript.messages[2].text
     assert transcript.messages[3].finish == "interrupted"
 
 
-def test_what_a_pi_user_kept_from_the_model_stays_out(read):
+def test_what_a_pi_user_kept_from_the_model_stays_out():
     private = {"role": "bashExecution", "command": "cat .env", "output": "hunter2", "excludeFromContext": True}
     transcript = read(*({"type": "message", "message": m} for m in ({"role": "user", "content": "Hi"}, private)))
     assert outline(transcript) == [("request", "Hi")] and noted(transcript, "kept from the model") == 1
 
 
-def test_a_damaged_chat_image_is_marked_and_bare_base64_is_a_pdf(read):
+def test_a_damaged_chat_image_is_marked_and_bare_base64_is_a_pdf():
     parts = [{"image_url": {"url": "data:image/png;base64,iVBOR..."}}, {"file": {"file_data": "JVBERi0xLjQK"}}]
     mark, pdf = read({"role": "user", "content": parts}).messages[0].parts
     assert "no data" in mark.text and (pdf.media_type, pdf.data) == ("application/pdf", b"%PDF-1.4\n")
+
+
+def test_summaries_stand_among_the_events_and_numbers_allow_for_them():
+    def entry(id, parent, **fields):
+        return {**(fields or pi("user", id)), "id": id, "parentId": parent}
+
+    transcript = read(
+        entry("a", None),
+        entry("s1", "a", type="compaction", summary="One"),
+        entry("b", "s1"),
+        entry("c", "b"),
+        entry("s2", "c", type="compaction", summary="Two", firstKeptEntryId="c", tokensBefore=90),
+        entry("d", "b"),
+        entry("e", "s2"),
+    )
+    _, one, _, _, two, back, _, forth, _ = transcript.events
+    assert (one.text, one.kept_from, one.program) == ("One", 0, "pi")
+    assert (two.text, two.kept_from, two.tokens_before) == ("Two", 4, 90)
+    assert (back.first, forth.first) == (4, 6)
+
+
+def test_droid_cursor_and_qwen_code_are_read_with_the_blocks_that_they_borrow():
+    call, answer = (
+        {"functionCall": {"id": "a", "name": "f"}},
+        {"functionResponse": {"id": "a", "response": {"output": "ok"}}},
+    )
+    turn = [("user", "Hi"), ("assistant", [use("a")]), ("user", [result("a")])]
+    parts = [("user", "user", {"text": "Hi"}), ("assistant", "model", call), ("tool_result", "user", answer)]
+    for format, lines in {
+        "droid": [{"type": "session_start"}, *(pi(*message) for message in turn)],
+        "cursor": [{"role": role, "message": {"content": content}} for role, content in turn],
+        "qwen-code": [{"type": kind, "message": {"role": role, "parts": [part]}} for kind, role, part in parts],
+        "gemini": [{"contents": [{"role": role, "parts": [part]} for _, role, part in parts]}],
+    }.items():
+        transcript = read(*lines)
+        assert (transcript.format, outline(transcript)) == (
+            format,
+            [("request", "Hi"), ("assistant", ""), ("tool", "ok")],
+        )
+        assert transcript.messages[2].name == "f"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "tool-result", "toolCallId": "a", "output": {"type": "text", "value": "ok"}},
+        {"toolResult": {"toolUseId": "a", "content": [{"text": "ok"}]}},
+        {"type": "an_unknown_kind", "tool_call_id": "a", "result": "ok"},
+    ],
+)
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_a_result_in_any_dress_answers_its_call(role, block):
+    transcript = read({"role": "assistant", "content": [use("a")]}, {"role": role, "content": [block]})
+    assert (transcript.messages[1], transcript.notes) == (ToolResult("a", (Text("ok"),), "f"), [])
+
+
+def queue(operation, content=None, **fields):
+    return {"type": "queue-operation", "operation": operation, "content": content, **fields}
+
+
+WAIT = "Leave the ladder"
+ATTACHED = {"type": "attachment", "attachment": {"type": "queued_command", "prompt": WAIT}}
+
+
+@pytest.mark.parametrize(
+    ("lines", "requests"),
+    [
+        ([queue("enqueue", WAIT), queue("remove")], [WAIT]),
+        ([queue("enqueue", [{"type": "text", "text": WAIT}]), queue("remove", WAIT)], [WAIT]),
+        ([queue("enqueue", WAIT)], [WAIT]),
+        ([queue("remove", WAIT)], [WAIT]),
+        ([queue("enqueue", WAIT), queue("remove"), claude("assistant", "Hm"), ATTACHED], [WAIT]),
+        ([queue("enqueue", WAIT), ATTACHED, queue("remove", WAIT)], [WAIT]),
+        ([queue("enqueue", WAIT), queue("dequeue"), claude("user", WAIT)], [WAIT]),
+        ([queue("enqueue", "a"), queue("enqueue", "b"), queue("dequeue"), claude("user", "a\nb")], ["a\nb"]),
+        ([queue("enqueue", "y"), queue("enqueue", "y"), queue("remove"), queue("remove")], ["y", "y"]),
+        ([queue("enqueue", "y"), queue("remove"), claude("assistant", "Hm"), claude("user", "y")], ["y", "y"]),
+        ([queue("enqueue", "<task-notification>Done"), queue("remove")], []),
+    ],
+)
+def test_what_a_claude_code_user_typed_during_a_turn_is_imported_once(lines, requests):
+    transcript = read(claude("assistant", "Working"), *lines, claude("assistant", "Done"))
+    assert [text for kind, text in outline(transcript) if kind == "request"] == requests
+
+
+def test_a_queued_text_that_was_taken_back_is_reported():
+    transcript = read(claude("user", "Start"), queue("enqueue", WAIT), queue("popAll", WAIT))
+    assert (outline(transcript), noted(transcript, "took back")) == ([("request", "Start")], 1)
+
+
+def test_branches_that_leave_no_request_behind_are_no_rewinds():
+    transcript = read(
+        said("user", "Start", "1", None, sessionId="s"),
+        said("assistant", [use("a"), use("b")], "2", "1", sessionId="s"),
+        said("user", [result("a")], "3", "2", sessionId="s"),
+        said("user", [result("b")], "4", "2", sessionId="s"),
+        queue("enqueue", WAIT),
+        said("user", "Go on", "5", "3", sessionId="s"),
+        said("user", "Another session", "6", None, sessionId="t"),
+    )
+    assert "rewound" not in dict(outline(transcript))
+
+
+def test_a_claude_code_branch_may_begin_with_a_line_that_is_no_request():
+    transcript = read(
+        said("assistant", "Ready", "1", None),
+        said("user", "Plan A", "2", "1"),
+        {"type": "system", "subtype": "turn_duration", "uuid": "3", "parentUuid": "1"},
+        said("user", "Plan B", "4", "3"),
+    )
+    assert outline(transcript)[2:] == [("rewound", 2), ("request", "Plan B")]
+
+
+def test_a_claude_code_compaction_has_its_size_and_what_it_kept():
+    facts = {"preTokens": 9000, "preservedSegment": {"headUuid": "2"}}
+    transcript = read(
+        said("user", "Start", "1", None),
+        said("assistant", "Done", "2", "1"),
+        {"type": "system", "subtype": "compact_boundary", "uuid": "3", "parentUuid": None, "compactMetadata": facts},
+        said("user", "So far", "4", "3", isCompactSummary=True),
+        said("user", "Go on", "5", "4"),
+    )
+    assert (transcript.summaries, len(transcript.messages)) == ([Summary(2, 1, "So far", 9000)], 3)
