@@ -8,10 +8,11 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
-from anyio import to_thread
+from anyio import from_thread, to_thread
 
 from foldline.cli.transcripts import read_transcript
 from foldline.cli.ui.terminal import note, out, out_json, progress, safe_json
@@ -19,16 +20,19 @@ from foldline.cli.ui.wording import counted
 from foldline.kernel import Audit, CorruptLog, InvalidCall, RuntimeKernel
 from foldline.kernel.ids import check_id
 from foldline.kernel.stores import open_store
+from foldline.runtime.log.events import Event, Message
 
-from .opening import existing_session, length_of
+from .opening import existing_session, length_of, store_in_a_shell
 from .reading import events_between, write_array
 
 
 async def import_(args: Namespace) -> None:
+    """`foldline import`. The whole file is read before anything is stored."""
     store, session_id = open_store(args.store), check_id(args.session, "session id")
     with progress(f"Reading {args.file}") as move_on:
         transcript = await to_thread.run_sync(read_transcript, args.file, abandon_on_cancel=True)
-        messages = counted(len(transcript.messages), "message")
+        count = sum(isinstance(message, Message) for message in transcript.messages)
+        messages = counted(count, "message")
         move_on(f"Storing {messages}")
         async with RuntimeKernel(store=store) as kernel:
             if events := len(transcript.log):
@@ -36,9 +40,9 @@ async def import_(args: Namespace) -> None:
             elif await length_of(store, session_id) and not args.append:
                 raise InvalidCall(f"Session {session_id!r} exists already. Choose another id, or pass --append.")
             else:
-                events = await kernel.import_messages(session_id, transcript.messages)
+                events = await kernel.import_messages(session_id, transcript.events)
     if args.json:
-        facts = {"format": transcript.format, "messages": len(transcript.messages), "events": events}
+        facts = {"format": transcript.format, "messages": count, "events": events}
         out_json({"session_id": session_id, **facts, "notes": transcript.notes})
         return
     out(f"Imported {messages} ({transcript.format}) into {session_id!r}, as {counted(events, 'event')}.")
@@ -47,6 +51,7 @@ async def import_(args: Namespace) -> None:
 
 
 async def export(args: Namespace) -> None:
+    """`foldline export`."""
     async with existing_session(args) as (kernel, length):
         with _output(args) as file:
             events = events_between(kernel, args.session, 0, length)
@@ -64,20 +69,24 @@ async def export(args: Namespace) -> None:
 
 
 async def report(args: Namespace) -> None:
-    from foldline.cli.report import render_report
+    """`foldline report`. A damaged log is shown up to the damage, and the command then fails."""
+    from foldline.cli.report import PagedLog, Subject, write_report
+
+    def read(after: int, limit: int) -> list[Event]:
+        return from_thread.run(partial(kernel.read_events, args.session, after=after, limit=limit))
 
     if args.json and args.output == "-":
         raise ValueError("The page and --json cannot share standard output. Give -o a file.")
     audit: Audit | CorruptLog
-    async with existing_session(args) as (kernel, _):
+    async with existing_session(args) as (kernel, length):
         with _output(args) as file:
             try:
                 audit = await kernel.verify_session(args.session)
             except CorruptLog as damage:
                 audit = damage
             sound = audit.events if isinstance(audit, Audit) else audit.seq - 1
-            events = await kernel.read_events(args.session, limit=sound)
-            file.write(await to_thread.run_sync(render_report, args.session, events, audit, abandon_on_cancel=True))
+            subject = Subject(args.session, store_in_a_shell(args.store), max(length, sound), audit)
+            await to_thread.run_sync(write_report, file, subject, PagedLog(sound, read), abandon_on_cancel=True)
     if args.json:
         out_json({"session_id": args.session, "file": args.output, "events": sound, "ok": isinstance(audit, Audit)})
     elif args.output != "-":
