@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Sequence
 
 from .arguments import build_parser
@@ -10,7 +12,18 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit code."""
+    """Run one command.
+
+    Args:
+        argv: The words after `foldline`. By default, those of this process.
+
+    Returns:
+        The exit code.
+
+    Raises:
+        SystemExit: The words are not a command, or they ask for help or the version.
+    """
+    _open_closed_streams()
     parser = build_parser()
     args = parser.parse_args(argv)
     if "function" not in args:
@@ -19,3 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .dispatch import dispatch
 
     return dispatch(args)
+
+
+def _open_closed_streams() -> None:
+    """Treat a closed standard stream as /dev/null. Otherwise the next file to be opened would get its descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

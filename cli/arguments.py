@@ -31,18 +31,29 @@ class _Version(Action):
 
 
 def count(text: str) -> int:
+    """An option's value that is 0 or more."""
     if not (text.isdecimal() and len(text) <= 9):
         raise ArgumentTypeError(f"{text!r} is not a whole number from 0 to 999999999")
     return int(text)
 
 
 def positive(text: str) -> int:
+    """An option's value that is 1 or more."""
     if not count(text):
         raise ArgumentTypeError("it must be 1 or more")
     return int(text)
 
 
+def pair(text: str) -> tuple[str, str]:
+    """An option's value that is KEY=VALUE."""
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
 def build_parser() -> ArgumentParser:
+    """The parser of the whole command line."""
     parser = _Parser(
         prog="foldline",
         description="Agent sessions that never run out of context and never lose history.",
@@ -76,9 +87,22 @@ def build_parser() -> ArgumentParser:
 
     sub = command("run", "commands.run:run", "take one turn and print the reply", session=False)
     sub.add_argument("prompt", metavar="PROMPT", help="what to say, or - to read it from standard input")
+    sub.add_argument("--attach", action="append", default=[], metavar="FILE", help="an image or a PDF; may be repeated")
     _turn_options(sub)
 
-    command("sessions", "commands.reading:sessions", "list the sessions in a store", session=False)
+    sub = command("sessions", "commands.reading:sessions", "list the sessions in a store", session=False)
+    sub.add_argument(
+        "--where",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="with this metadata; may be repeated",
+    )
+    sub.add_argument("--status", metavar="STATUS", help="whose latest turn has this status, such as interrupted")
+    sub.add_argument("--recent", action="store_true", help="the latest first, and not in order of id")
+    sub.add_argument("--subagents", action="store_true", help="with the sessions of sub-agents")
+    sub.add_argument("--limit", type=positive, metavar="N", help="list at most N")
 
     sub = command("show", "commands.reading:show", "print a session's log, folded or not")
     start = sub.add_mutually_exclusive_group()
@@ -96,6 +120,7 @@ def build_parser() -> ArgumentParser:
     sub = command("search", "commands.reading:search", "search a session's whole history")
     sub.add_argument("query", nargs="+", metavar="QUERY", help="words, a phrase, a path or an id")
     sub.add_argument("--limit", type=positive, default=5, metavar="N", help="how many hits (default: 5)")
+    sub.add_argument("--rewound", action="store_true", help="also search what has been taken back")
 
     command("verify", "commands.reading:verify", "audit a session's hash chain and checkpoints")
 
@@ -110,8 +135,20 @@ def build_parser() -> ArgumentParser:
     sub.add_argument("file", metavar="FILE", help="where to write the copy")
     sub.add_argument("-f", "--force", action="store_true", help="replace the file if it exists")
 
+    sub = command("redact", "commands.editing:redact", "erase a text from a session for good")
+    sub.add_argument(
+        "text",
+        nargs="?",
+        metavar="TEXT",
+        help="leave it out to type it unseen or pipe it in, so that it stays out of the shell's history",
+    )
+
     sub = command("import", "commands.transfer:import_", "make a session from a transcript or an export")
-    sub.add_argument("file", metavar="FILE", help="OpenAI Chat, Anthropic, Claude Code, pi, SWE-agent or Foldline")
+    sub.add_argument(
+        "file",
+        metavar="FILE",
+        help="from OpenAI, Anthropic, Claude Code, Codex CLI, Gemini CLI, opencode, pi, ATIF and more",
+    )
     sub.add_argument("--append", action="store_true", help="add to the session if it exists")
 
     sub = command("export", "commands.transfer:export", "write a session out as JSON", json=False)

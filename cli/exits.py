@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class Exit(IntEnum):
+    """How a command ended."""
+
     DONE = 0
     FAILED = 1
     BAD_INPUT = 2

@@ -78,6 +78,7 @@ class _Timed:
 
 
 async def bench(args: Namespace) -> None:
+    """`foldline bench`."""
     provider, watch = required_provider(args), _Stopwatch()
 
     async def lookup(key: str) -> str:

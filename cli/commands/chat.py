@@ -8,21 +8,26 @@ from argparse import Namespace
 from prompt_toolkit.application import in_terminal
 
 from foldline.cli.exits import Exit
-from foldline.cli.ui.conversation import Conversation, fold_notice, unfinished
+from foldline.cli.ui.conversation import Conversation, as_message, fold_notice, is_command, unfinished
 from foldline.cli.ui.keyboard import Keyboard, stoppable
+from foldline.cli.ui.tasks import beside
 from foldline.cli.ui.terminal import complain, note, out
-from foldline.cli.ui.wording import Fold, counted, fullness, gauge
+from foldline.cli.ui.wording import Fold, counted, fullness, gauge, part_text
 from foldline.kernel import FoldlineError, RuntimeKernel, Store
 from foldline.runtime.ledger.excerpts import shorten
+from foldline.runtime.log.content import Media
 from foldline.runtime.log.events import Event, UserMessage
+from foldline.runtime.log.normalize import Prompt
 from foldline.runtime.provider import model_name
 from foldline.runtime.updates import FoldEnded, FoldProgress
 
+from .attachments import read_attachment
 from .editing import fold
-from .opening import agent_from, beside, length_of, open_kernel, session_for, store_for
+from .opening import agent_from, length_of, open_kernel, session_for, store_for
 from .reading import print_hits, size_line
 
 _COMMANDS = {
+    "/attach": ("[FILE]", "send an image or a PDF with the next message, or drop those that wait"),
     "/compact": ("[focus]", "fold the session now"),
     "/pin": ("[rule]", "add a rule that survives every fold, or list the rules"),
     "/unpin": ("ID", "drop a rule"),
@@ -32,11 +37,12 @@ _COMMANDS = {
     "/help": ("", "print this"),
     "/quit": ("", "leave, as Ctrl-D does"),
 }
-_KEYS = "Alt-Enter starts a new line, Ctrl-C stops a turn, and // sends a leading /."
+_KEYS = "A line typed during a turn steers it. Ctrl-C stops it. Alt-Enter starts a new line, and // sends a leading /."
 _RECALLED_EVENTS = 500  # The requests among these come back with the up arrow.
 
 
 async def chat(args: Namespace) -> Exit:
+    """`foldline chat`."""
     agent, store = agent_from(args), store_for(args)
     async with open_kernel(agent, store) as kernel:
         window = (await agent.provider.limits()).context_window
@@ -56,6 +62,8 @@ async def chat(args: Namespace) -> Exit:
 
 
 class _Room:
+    """The prompt between turns, and the slash commands."""
+
     def __init__(
         self,
         kernel: RuntimeKernel,
@@ -67,7 +75,8 @@ class _Room:
         window: int,
     ) -> None:
         self.kernel, self.store, self.session_id, self.keyboard = kernel, store, session_id, keyboard
-        self.talk = Conversation(kernel, session_id, length, keyboard)
+        self.talk = Conversation(kernel, session_id, length, keyboard, steerable=True)
+        self.attachments: list[Media] = []
         self.model, self.window, self.tokens, self.folding = model, window, 0, ""
         self.failed = False
 
@@ -76,20 +85,24 @@ class _Room:
             try:
                 if line:
                     await self._obey(line)
-            except (FoldlineError, ValueError) as error:
+            except (FoldlineError, ValueError, PermissionError) as error:
                 self.failed = True
                 complain(error)
 
     async def _next_line(self) -> str | None:
+        if self.talk.commands:
+            return self.talk.commands.pop(0)
+        begun, self.talk.typing.unsent = self.talk.typing.unsent, ""
         async with beside(self._watch):
-            line = await self.keyboard.message(self._status)
+            line = await self.keyboard.message(self._status, begun)
         for event in await self.kernel.read_events(self.session_id, after=self.talk.seen):
             await self._notice(event)
         return line
 
     def _status(self) -> str:
         facts = f"{gauge(self.tokens, self.window, 12)} {fullness(self.tokens, self.window)}", self.folding, self.model
-        return " · ".join(filter(None, facts))
+        attached = ", ".join(media.name for media in self.attachments)
+        return " · ".join(filter(None, (*facts, attached and f"attached: {attached}")))
 
     async def _watch(self) -> None:
         """A fold can start or land while the user types."""
@@ -118,16 +131,23 @@ class _Room:
 
     async def _obey(self, line: str) -> None:
         kernel, session_id = self.kernel, self.session_id
-        command, *rest = line.split(maxsplit=1)
-        if not command.startswith("/") or "/" in command[1:]:  # A path is no command.
-            await self._take_turn(line[1:] if line.startswith("//") else line)
+        if not is_command(line):
+            attachments, self.attachments = self.attachments, []
+            await self._take_turn([as_message(line), *attachments])
             return
+        command, *rest = line.split(maxsplit=1)
         length = await length_of(self.store, session_id)
         match command, *rest:
             case ("/help",):
                 for name, (takes, does) in _COMMANDS.items():
                     out(f"{f'{name} {takes}':18}{does}")
                 out(_KEYS)
+            case "/attach", name:
+                self.attachments.append(media := read_attachment(name))
+                out(f"{part_text(media)} will be sent with your next message.")
+            case ("/attach",):
+                self.attachments.clear()
+                out("Nothing is attached now. /attach FILE adds an image or a PDF.")
             case "/pin", rule:
                 out(f"Pinned as {await kernel.pin(session_id, rule)}.")
             case _ if command in _COMMANDS and not length:
@@ -157,7 +177,7 @@ class _Room:
             case _:
                 raise ValueError(f"There is no command {command}. /help lists them.")
 
-    async def _take_turn(self, prompt: str | None) -> None:
+    async def _take_turn(self, prompt: Prompt | None) -> None:
         if sys.stdout.isatty():
             out()
         if not (turn := await self.talk.take_turn(prompt)):

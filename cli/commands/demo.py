@@ -33,7 +33,8 @@ _RULE = "Only read files. Never change one."
 _INSTRUCTIONS = "Read one file at a time, and say in a sentence what it is for. Search the history for what is gone."
 _CONSTANT = re.compile(r"^([A-Z][A-Z_]+) = ([\d_.]+)", re.MULTILINE)
 _SOURCES = {
-    f"{path.parent.name}/{path.name}": path for path in sorted(Path(runtime.__file__).parent.glob("*/[a-z]*.py"))
+    f"{path.parent.name}/{path.name}": path
+    for path in sorted(Path(runtime.__file__).parent.glob("*/[a-z]*.py"), key=lambda path: (path.name, path))
 }
 
 
@@ -45,6 +46,7 @@ def read_file(path: str) -> str:
 
 
 async def demo(args: Namespace) -> Exit:
+    """`foldline demo`. It fails if a request outgrew the window or the pinned rule was lost."""
     provider, label = await _provider(args)
     window = (await provider.limits()).context_window
     _say(("Foldline demo", "bold"), indent=0)

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from pkgutil import resolve_name
-from typing import Any
-
-import anyio
 
 from foldline.cli.ui.terminal import progress
-from foldline.kernel import Agent, MCPServer, NotFound, RuntimeKernel, SessionInfo, Store
+from foldline.kernel import Agent, MCPServer, NotFound, RuntimeKernel, Store
 from foldline.kernel.errors import describe
 from foldline.kernel.ids import check_id
 from foldline.kernel.stores import SQLiteStore, open_store
 from foldline.providers import HTTPProvider, from_name
+
+_URL_WITH_NO_SECRET = re.compile(r"\w+://([\w.-]+@)?[\w.-]*(:\d+)?(/[\w.-]*)?")
 
 
 def existing_store(spec: str) -> Store:
@@ -32,8 +32,17 @@ def existing_store(spec: str) -> Store:
     return store
 
 
+def store_in_a_shell(spec: str) -> str:
+    """What to write after `--store` to reach this store from any folder. It never holds a password."""
+    store = open_store(spec)
+    if isinstance(store, SQLiteStore) and store.path:
+        return shlex.quote(str(store.path.absolute()))
+    return shlex.quote(spec) if _URL_WITH_NO_SECRET.fullmatch(spec) else '"$FOLDLINE_STORE"'
+
+
 @contextmanager
 def scratch_store(spec: str | None) -> Iterator[Store]:
+    """The store that `spec` names, or else one in a temporary folder."""
     if spec is not None:
         yield open_store(spec)
         return
@@ -67,41 +76,24 @@ async def existing_session(
         yield kernel, length
 
 
-async def all_sessions(kernel: RuntimeKernel) -> list[SessionInfo]:
-    found: list[SessionInfo] = []
-    while page := await kernel.list_sessions(after=found[-1].session_id if found else "", limit=1000, subagents=True):
-        found += page
-    return found
-
-
 def store_for(args: Namespace) -> Store:
+    """The store for `chat` or `run`. It is created, unless there is a session to continue."""
     return existing_store(args.store) if args.latest else open_store(args.store)
 
 
 async def session_for(args: Namespace, kernel: RuntimeKernel) -> str:
+    """The session that was named, or the latest, or a new one."""
     if args.session is not None:
         return check_id(args.session, "session id")
     if not args.latest:
         return f"{time.strftime('%Y%m%d-%H%M')}-{os.urandom(2).hex()}"
-    if not (found := await all_sessions(kernel)):
+    if not (found := await kernel.list_sessions(order="recent", limit=1)):
         raise NotFound("The store has no session to continue.")
-    return max(found, key=lambda info: info.updated_at).session_id
-
-
-@asynccontextmanager
-async def beside(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    """Run `work` for as long as the block does. An error of either comes out as itself, in no group."""
-    try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(work)
-            yield
-            group.cancel_scope.cancel()
-    except ExceptionGroup as errors:
-        first = errors.exceptions[0]
-        raise first from first.__cause__
+    return found[0].session_id
 
 
 def provider_from(args: Namespace, default: str | None = None) -> HTTPProvider | None:
+    """The model that the options describe, or else `default`, or else none."""
     if not (name := args.model or default):
         given = [option for option in ("base_url", "window", "max_output", "api_key_env") if getattr(args, option)]
         if given:
@@ -117,6 +109,7 @@ def provider_from(args: Namespace, default: str | None = None) -> HTTPProvider |
 
 
 def required_provider(args: Namespace) -> HTTPProvider:
+    """The same, for a command that cannot do without a model."""
     if not (provider := provider_from(args, args.default_model)):
         raise ValueError(
             "Name a model with --model or $FOLDLINE_MODEL, such as ollama:qwen3:8b. `foldline demo` needs none."
@@ -125,6 +118,7 @@ def required_provider(args: Namespace) -> HTTPProvider:
 
 
 def agent_from(args: Namespace) -> Agent:
+    """The user's own agent or a plain one, with whatever the options change in it."""
     if args.agent:
         agent = _load_agent(args.agent)
         agent = replace(agent, provider=provider_from(args) or agent.provider)

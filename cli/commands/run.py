@@ -14,12 +14,15 @@ from foldline.cli.ui.terminal import note, out_json
 from foldline.cli.ui.wording import Fold
 from foldline.kernel import RuntimeKernel, TurnFailed
 
+from .attachments import read_attachment
 from .opening import agent_from, length_of, open_kernel, session_for, store_for
 
 
 async def run(args: Namespace) -> Exit:
+    """`foldline run`."""
     agent, store = agent_from(args), store_for(args)
     prompt = await to_thread.run_sync(sys.stdin.read, abandon_on_cancel=True) if args.prompt == "-" else args.prompt
+    attachments = [read_attachment(name) for name in args.attach]
     async with open_kernel(agent, store) as kernel:
         session_id = await session_for(args, kernel)
         if args.session is None:
@@ -27,7 +30,7 @@ async def run(args: Namespace) -> Exit:
         keyboard = Keyboard() if sys.stdin.isatty() else None
         talk = Conversation(kernel, session_id, await length_of(store, session_id), keyboard, silent=args.json)
         try:
-            turn = await talk.take_turn(prompt)
+            turn = await talk.take_turn([prompt, *attachments] if attachments else prompt)
         except TurnFailed as failure:
             if args.json:
                 out_json(failure.turn)

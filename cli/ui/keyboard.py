@@ -30,8 +30,8 @@ class Keyboard:
         self._history = InMemoryHistory([safe(line) for line in earlier])
         self._completer = WordCompleter(list(commands), sentence=True)
 
-    async def message(self, status: Callable[[], str]) -> str | None:
-        """Ctrl-C drops what has been typed."""
+    async def message(self, status: Callable[[], str], begun: str = "") -> str | None:
+        """A line that starts as `begun`, typed above the text that `status` gives. Ctrl-C drops it."""
         if not sys.stdin.isatty():
             return await _piped_line()
         keys = KeyBindings()
@@ -49,19 +49,22 @@ class Keyboard:
             refresh_interval=0.5,
             style=_STYLE,
         )
-        return await _edited_line(session, interrupted="")
+        return await _edited_line(session, interrupted="", begun=begun)
 
-    async def answer(self, question: str) -> str | None:
-        """Ctrl-C gives no answer."""
+    async def answer(self, question: str, *, hidden: bool = False) -> str | None:
+        """An answer, which is drawn as stars if it is `hidden`. Ctrl-C gives none."""
         if not sys.stdin.isatty():
             note(question, "")
             return await _piped_line()
-        return await _edited_line(PromptSession(safe(question), output=create_output(sys.stderr)), interrupted=None)
+        session: PromptSession[str] = PromptSession(safe(question), is_password=hidden, output=create_output(sys.stderr))
+        return await _edited_line(session, interrupted=None)
 
 
-async def _edited_line(session: PromptSession[str], interrupted: str | None) -> str | None:
+async def _edited_line(session: PromptSession[str], interrupted: str | None, begun: str = "") -> str | None:
     try:
-        return (await session.prompt_async(handle_sigint=False, set_exception_handler=False)).strip()
+        return (
+            await session.prompt_async(default=safe(begun), handle_sigint=False, set_exception_handler=False)
+        ).strip()
     except KeyboardInterrupt:
         return interrupted
     except EOFError:

@@ -29,18 +29,22 @@ def markdown(text: str) -> Markdown:
 
 
 class PlainReply:
+    """Writes each piece of text as it comes."""
+
     def __init__(self) -> None:
         self._line_is_open = False
 
     def wait(self, doing: str) -> None:
-        pass
+        """There is no spinner to show `doing` beside."""
 
     def add(self, text: str) -> None:
+        """Show more of the reply."""
         write(sys.stdout, text, end="")
         sys.stdout.flush()
         self._line_is_open = not text.endswith("\n") if text else self._line_is_open
 
     def end(self) -> None:
+        """Finish the text so far, so that something else can be printed."""
         self.add("\n" if self._line_is_open else "")
 
 
@@ -52,15 +56,18 @@ class MarkdownReply:
         self._live: Live | None = None
         self._spinner = Spinner("dots", style="dim")
         self._text = ""
+        self.typed = ""  # What the user is typing meanwhile, which is drawn below the reply.
         self._parsed = 0  # How long the text was when it last proved to be one block.
 
     def wait(self, doing: str) -> None:
+        """Show a spinner, with `doing` beside it."""
         self._spinner.text = Text(safe(doing), "dim")
         if not self._live:
             self._live = Live(self, console=self._console, transient=True, refresh_per_second=12)
             self._live.start()
 
     def add(self, text: str) -> None:
+        """Show more of the reply."""
         if not self._text:
             self.wait("")
         self._text += text
@@ -74,6 +81,7 @@ class MarkdownReply:
         self._parsed = len(self._text)
 
     def end(self) -> None:
+        """Finish the text so far, so that something else can be printed."""
         text, self._text, self._parsed = self._text, "", 0
         if self._live:
             self._live.stop()
@@ -94,8 +102,11 @@ class MarkdownReply:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if text := self._text[-_MOST_REDRAWN:]:
-            yield _joined(self._lines(text)[-max(console.height - 2, 1) :])
+            yield _joined(self._lines(text)[-max(console.height - 3, 1) :])
         yield self._spinner
+        if self.typed:
+            line = safe(self.typed).replace("\n", " ")[-max(console.width - 4, 1) :]
+            yield Text.assemble(("> ", "bold cyan"), line, (" ", "reverse"), no_wrap=True, overflow="crop")
 
 
 def _joined(lines: list[list[Segment]]) -> Segments:

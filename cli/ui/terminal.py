@@ -41,6 +41,7 @@ def safe_json(value: object) -> bytes:
 
 @functools.cache
 def console_on(stream: TextIO) -> Console:
+    """A console that reads no markup in what it prints."""
     from rich.console import Console
 
     class Piped(Console):
@@ -52,6 +53,7 @@ def console_on(stream: TextIO) -> Console:
 
 
 def write(stream: TextIO, text: str, style: str = "", end: str = "\n") -> None:
+    """Write `text`, made `safe`. It has `style` only on a terminal."""
     if style and stream.isatty():
         console_on(stream).print(safe(text), style=style, end=end, soft_wrap=True)
     else:
@@ -59,6 +61,7 @@ def write(stream: TextIO, text: str, style: str = "", end: str = "\n") -> None:
 
 
 def out(text: str = "", style: str = "") -> None:
+    """Print a line of the command's data."""
     write(sys.stdout, text, style)
 
 
@@ -69,6 +72,7 @@ def note(text: str, style: str = "dim") -> None:
 
 
 def complain(error: Exception) -> None:
+    """Print an error, with any advice in it reworded for the command line."""
     text = str(error)
     for in_python, in_a_shell in _ADVICE.items():
         text = text.replace(in_python, in_a_shell)
@@ -76,6 +80,7 @@ def complain(error: Exception) -> None:
 
 
 def out_json(value: object) -> None:
+    """Print `value` as one line of JSON."""
     sys.stdout.buffer.write(safe_json(value) + b"\n")
 
 

@@ -1,12 +1,17 @@
 """The commands that need no model."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 
+import anyio
 import pytest
 
 from foldline.cli.transcripts import read_transcript
+from foldline.kernel import Agent, RuntimeKernel
+from foldline.providers import ScriptedProvider
 from support.fake_chat import FakeChat
 
 HOSTILE = "needle \x1b]0;title\x07 \x9b2J over\rwrite \u202eevil\x7f [bold]x[/bold]"
@@ -179,3 +184,54 @@ def test_real_transcripts_go_through_every_command(foldline, corpus):
         foldline("export", name, "-o", "out")
         kept = iter(message.text for message in read_transcript("out").messages)
         assert all(message.text in kept for message in given)
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("show s >&-", 0),
+        ("export s <&- >&- 2>&-", 0),
+        ("delete s <&-", 0),
+        ("run - --agent mine:agent --session s <&-", 2),
+        ("show s >/dev/full", 1),
+    ],
+)
+def test_a_closed_or_full_stream_gives_no_traceback(imported, orders, tmp_path, command, code):
+    if "/dev/full" in command and not os.path.exists("/dev/full"):
+        pytest.skip("there is no /dev/full")
+    imported(orders[:2])
+    imports = "from foldline.kernel import Agent\nfrom foldline.providers import ScriptedProvider\n"
+    (tmp_path / "mine.py").write_text(imports + "agent = Agent(ScriptedProvider([]))")
+    result = subprocess.run(f"'{sys.executable}' -m foldline.cli {command}", shell=True, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (code, int(code > 0)), result.stderr
+
+
+def test_sessions_can_be_filtered_and_show_their_status_and_metadata(foldline):
+    async def fill():
+        async with RuntimeKernel(Agent(ScriptedProvider(["Hi"])), store="foldline.db") as kernel:
+            await kernel.process_turn("b", "Hello")
+            await kernel.pin("a", "A rule")
+            await kernel.pin("c", "A rule")
+            await kernel.set_metadata("b", {"user": "u1", "title": "Two\nlines"})
+            await kernel.set_metadata("c", {"user": "u1"})
+
+    def listed(*options):
+        return "".join(info["session_id"] for info in foldline("sessions", "--json", *options).json)
+
+    anyio.run(fill)
+    assert [listed(), listed("--recent"), listed("--recent", "--limit", 2)] == ["abc", "cab", "ca"]
+    assert [listed("--where", "user=u1"), listed("--where", "user=u1", "--status", "completed")] == ["bc", "b"]
+    assert re.search(r"(?m)^b .* completed .*title='Two lines'", foldline("sessions").out)
+    assert "No session matches" in foldline("sessions", "--where", "user=u2").err
+    assert "interrupted" in foldline("sessions", "--status", "stuck", code=2).err
+    assert "KEY=VALUE" in foldline("sessions", "--where", "user", code=2).err
+
+
+def test_redact_reads_its_text_from_a_pipe_and_names_the_forks_that_still_hold_it(foldline, imported, orders, tmp_path):
+    imported([*orders[:4], {"role": "user", "content": "My key is hunter2-é."}])
+    foldline("fork", "s", "copy")
+    result = foldline("redact", "s", typed="hunter2-é\r\n")
+    assert "copy" in result.out and "hunter2" not in result.out + result.err + foldline("show", "s").out
+    assert foldline("redact", "copy", "hunter2-é", "--json").json == {"session_id": "copy", "events": 1, "forks": []}
+    assert b"hunter2" not in (tmp_path / "foldline.db").read_bytes()
+    assert "nothing was redacted" in foldline("redact", "s", typed="\n", code=2).err

@@ -179,6 +179,75 @@ def test_on_a_terminal_markdown_is_drawn_and_ctrl_c_keeps_the_session(foldline):
     assert [message["content"] for message in fake.requests[1]["messages"]] == ["one", text, "two"]
 
 
+PNG = b"\x89PNG and so on"
+BUILDER = """
+import anyio
+from foldline.kernel import Agent, ToolContext
+from foldline.providers import ScriptedProvider
+
+async def build(context: ToolContext) -> str:
+    "Build, until there is a file named go."
+    await context.progress("3 of 9 built")
+    while not await anyio.Path("go").exists():
+        await anyio.sleep(0.01)
+    return "built"
+
+agent = Agent(ScriptedProvider([]), tools=[build])
+"""
+
+
+def test_on_a_terminal_progress_is_shown_and_a_typed_line_steers_the_turn(foldline, tmp_path):
+    (tmp_path / "builder.py").write_text(BUILDER)
+    with (
+        FakeChat([ToolCall("c", "build"), "Done."]) as fake,
+        terminal("chat", *on(fake), "--agent", "builder:agent") as (_, type_, read_until),
+    ):
+        read_until("\x1b[?2004h")
+        type_("go\r")
+        read_until("running build: 3 of 9 built")
+        type_("in bluX\x7fe")
+        read_until("in blue")
+        type_("\r")
+        read_until("> in blue")
+        type_("/pin Be brief\r")
+        read_until("when the turn ends")
+        type_("half a thought")
+        read_until("half a thought")
+        (tmp_path / "go").touch()
+        read_until("Pinned as")
+        read_until("half a thought")
+    assert fake.requests[1]["messages"][-1]["content"] == "in blue"
+
+
+def test_on_a_terminal_redact_asks_for_its_text_and_does_not_show_it(imported):
+    imported([{"role": "user", "content": "My key is hunter2."}])
+    with terminal("redact", "s") as (_, type_, read_until):
+        read_until("for good:")
+        type_("hunter2\r")
+        assert "hunter2" not in read_until("Redacted from 1 event")
+
+
+def test_into_a_pipe_progress_is_a_notice(foldline, tmp_path):
+    (tmp_path / "builder.py").write_text(BUILDER)
+    (tmp_path / "go").touch()
+    with FakeChat([ToolCall("c", "build"), "Done."]) as fake:
+        result = foldline("run", "go", *on(fake), "--agent", "builder:agent")
+    assert ("build: 3 of 9 built" in result.err, result.out) == (True, "Done.\n")
+
+
+def test_an_image_is_sent_with_the_next_message_alone(foldline, tmp_path):
+    (tmp_path / "my cat.jpg").write_bytes(PNG)
+    (tmp_path / "notes.png").write_text("Not an image")
+    typed = "/attach my\\ cat.jpg\n/attach notes.png\n/attach gone.png\nWhat is it?\nThanks\n"
+    with FakeChat(["A cat.", "Welcome.", "Still a cat."]) as fake:
+        result = foldline("chat", *on(fake), typed=typed, code=1)
+        foldline("run", "And this?", "--attach", "my cat.jpg", *on(fake))
+    first, second, third = (message["content"] for message in fake.requests[2]["messages"][::2])
+    assert (first[0]["text"], second, first[1]) == ("What is it?", "Thanks", third[1])
+    assert first[1]["image_url"]["url"].startswith("data:image/png;base64,")
+    assert "not a PNG" in result.err and "no such file" in result.err
+
+
 def test_the_demo_folds_recalls_and_verifies_and_leaves_nothing_behind(foldline, tmp_path):
     out = foldline("demo").out
     assert "scripted" in out
