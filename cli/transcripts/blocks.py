@@ -19,7 +19,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _THINKING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 _CALL_TYPES = ("tool_use", "toolCall", "tool-call", "tool_call")
 _RESULT_TYPES = ("tool_result", "tool-result")
-_CALL_IDS = ("tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "call_id")
+_CALL_IDS = ("tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "toolUseID", "call_id")
 _ARGUMENTS = ("input", "arguments", "args")
 _OUTPUTS = ("content", "output", "result", "response")
 
@@ -133,6 +133,7 @@ def result_of(block: Fields, draft: Draft) -> ToolResult:
     wrapped = first_of(block, "functionResponse", "function_response", "toolResult")
     fields = wrapped if isinstance(wrapped, dict) else block
     key = next((key for key in (*_OUTPUTS, "text", "error") if fields.get(key) is not None), "")
+    key = key or next((key for key in fields if holds_text(key, fields[key])), "")
     draft.report_unread(fields, (key, "name", "toolName", "parts"))
     output: Any = fields.get(key)
     failed = bool(first_of(fields, "is_error", "isError")) or fields.get("status") == "error" or key == "error"

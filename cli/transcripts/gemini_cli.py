@@ -29,7 +29,8 @@ _HEADER_KEYS = ("messages", "summary", "directories")  # Its `summary` is a titl
 
 def is_gemini_record(record: Fields) -> bool:
     """Whether the record is a session's header, or one of its replies."""
-    return record.get("type") == "gemini" or ("sessionId" in record and "projectHash" in record)
+    is_header = "sessionId" in record and ("projectHash" in record or ("startTime" in record and "messages" in record))
+    return is_header or record.get("type") == "gemini"
 
 
 def read_gemini_cli(records: list[Record], draft: Draft) -> None:

@@ -26,16 +26,16 @@ def read_pi(records: list[Record], draft: Draft) -> None:
     """Read every entry. One whose parent is not the entry before it begins a branch."""
     starts: dict[str | int, int] = {}  # The place before each entry, by its id or, in version 1, its index.
     ends: dict[str, int] = {}
-    root = 0
+    root = header = 0
     for index, entry in enumerate(draft.each(records)):
         if entry.get("type") in ("session", "session_start"):
-            root = draft.place  # A file may hold several sessions.
+            root, header = draft.place, index  # A file may hold several sessions.
             draft.format = "droid" if entry["type"] == "session_start" else "pi"
         elif "parentId" in entry:
             parent = optional(entry, "parentId", str)
             draft.go_back(ends.get(parent, draft.place) if parent else root)
         entry_id = optional(entry, "id", str)
-        starts[index] = starts[entry_id] = draft.place
+        starts[index - header] = starts[entry_id] = draft.place
         _read_entry(entry, draft, starts)
         ends[entry_id] = draft.place
 

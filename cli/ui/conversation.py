@@ -196,5 +196,7 @@ def fold_notice(fold: Fold) -> tuple[str, str]:
 
 def unfinished(turn: Turn[Any]) -> str:
     """Why a turn did not complete."""
-    why = turn.reason or ", ".join([*(it.name for it in turn.pending_approvals), *(it.name for it in turn.pending_results)])
+    why = turn.reason or ", ".join(
+        [*(it.name for it in turn.pending_approvals), *(it.name for it in turn.pending_results)]
+    )
     return f"The turn ended as {turn.status}{f' ({why})' if why else ''}."

@@ -56,7 +56,9 @@ class Keyboard:
         if not sys.stdin.isatty():
             note(question, "")
             return await _piped_line()
-        session: PromptSession[str] = PromptSession(safe(question), is_password=hidden, output=create_output(sys.stderr))
+        session: PromptSession[str] = PromptSession(
+            safe(question), is_password=hidden, output=create_output(sys.stderr)
+        )
         return await _edited_line(session, interrupted=None)
 
 

@@ -206,7 +206,9 @@ def _to_dict(message: Message) -> Json:
         fields = {"role": "tool", "tool_call_id": message.call_id, **fill_content(form, content)}
     else:
         fields = _to_reply(message, form, content)
-    return {**fields, **plain({key: value for key, value in (message.extra or {}).items() if key != SHAPES})}
+    if message.extra:
+        fields |= {key: plain(value) for key, value in message.extra.items() if key != SHAPES}
+    return fields
 
 
 def _to_reply(reply: AssistantMessage, form: Json, content: list[Json]) -> Json:

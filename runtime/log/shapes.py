@@ -80,15 +80,14 @@ def hollow_content(fields: Mapping[str, Any], key: str = "content") -> Json:
 
 def fill_content(shape: Mapping[str, Any], blocks: list[Json], key: str = "content") -> Json:
     """The reverse of `hollow_content`. Content that was no list becomes one only if a string cannot hold it."""
-    fields: Json = _fill(dict(shape), {})  # A copy, so that a caller who changes it does not change the event.
+    # A copy, so that a caller who changes it does not change the event.
+    fields = {name: value if isinstance(value, str) else _fill(value, {}) for name, value in shape.items()}
     if shape.get(key) == []:
         return fields | {key: blocks}
-    match blocks:
-        case []:
-            return fields | {key: ""} if shape.get(key) == HOLE else fields
-        case [{"text": text} as block] if block.keys() == {"type", "text"}:
-            return fields | {key: text}
-    return fields | {key: blocks}
+    if not blocks:
+        return fields | {key: ""} if shape.get(key) == HOLE else fields
+    is_plain_text = len(blocks) == 1 and blocks[0].keys() == {"type", "text"}
+    return fields | {key: blocks[0]["text"] if is_plain_text else blocks}
 
 
 class Shapes(Struct, frozen=True):
@@ -109,12 +108,14 @@ class Shapes(Struct, frozen=True):
 
     def fact(self, message: Message, name: str, default: Any = None) -> Any:
         """What `keep` was given under `name`."""
-        return (message.extra or {}).get(SHAPES, {}).get(self.format, {}).get(name, default)
+        return message.extra.get(SHAPES, {}).get(self.format, {}).get(name, default) if message.extra else default
 
     def blocks(self, message: Message, parts: Sequence[Part] | None = None) -> list[Json]:
         """A block for each text, piece of media and call of `message`, or for each of `parts`."""
         parts = [part for part in message.parts if isinstance(part, Part)] if parts is None else parts
         blocks = [self.usual(part) for part in parts]
+        if not message.extra:
+            return blocks
         # Shapes are matched kind by kind, so that a call keeps its own when the view drops a blank text before it.
         for kind in (Text, Media, ToolCall):
             shapes = self.fact(message, kind.__name__, ())

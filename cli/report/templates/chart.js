@@ -38,7 +38,8 @@ function drawChart() {
     draw("text", { x: left - 7, y: y(tokens) + 4, "text-anchor": "end" }, short(tokens));
   }
   for (const step of ticks(steps.length, width / 90)) {
-    draw("text", { x: edge(Math.max(step, 1) - 0.5), y: bottom + 18, "text-anchor": "middle" }, step ? number(step) : "step");
+    const x = step ? edge(step - 0.5) : left - 18;
+    draw("text", { x, y: bottom + 18, "text-anchor": "middle" }, step ? number(step) : "step");
   }
 
   // Steps that share a pixel are drawn as one, at their highest, so that no peak is lost.

@@ -1,6 +1,7 @@
 """Files as they are really saved, and as they break."""
 
 import json
+import pickle
 
 import msgspec
 import pytest
@@ -93,3 +94,10 @@ def test_a_missing_or_oversized_file_is_refused(tmp_path):
         file.truncate(1_000_000_001)
     with pytest.raises(TranscriptError, match="limit is 1,000,000,000"):
         read_transcript(tmp_path / "t")
+
+
+def test_the_error_survives_pickling(read):
+    with pytest.raises(TranscriptError) as caught:
+        read("not json")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.line) == (str(caught.value), 1)

@@ -285,6 +285,7 @@ def test_droid_cursor_and_qwen_code_are_read_with_the_blocks_that_they_borrow():
     [
         {"type": "tool-result", "toolCallId": "a", "output": {"type": "text", "value": "ok"}},
         {"toolResult": {"toolUseId": "a", "content": [{"text": "ok"}]}},
+        {"type": "tool_result", "toolUseID": "a", "Output": "ok"},
         {"type": "an_unknown_kind", "tool_call_id": "a", "result": "ok"},
     ],
 )
@@ -361,3 +362,9 @@ def test_a_claude_code_compaction_has_its_size_and_what_it_kept():
         said("user", "Go on", "5", "4"),
     )
     assert (transcript.summaries, len(transcript.messages)) == ([Summary(2, 1, "So far", 9000)], 3)
+
+
+def test_each_pi_session_in_a_file_counts_its_own_entries():
+    session = [{"type": "session"}, pi("user", "a"), pi("user", "b")]
+    session.append({"type": "compaction", "summary": "So far", "firstKeptEntryIndex": 2})
+    assert [summary.covers for summary in read(*session, *session).summaries] == [1, 3]
