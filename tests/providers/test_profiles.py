@@ -205,6 +205,7 @@ async def test_aliases_and_cloud_ids_have_their_models_window_and_price_step(nam
     assert (found.context_window, found.price_step) == (window, step)
 
 
+@pytest.mark.slow
 async def test_the_price_steps_are_those_in_genai_prices():
     ours, theirs = {}, {}
     for vendor in get_snapshot().providers:
