@@ -6,7 +6,7 @@
 
 from .anthropic.provider import Anthropic
 from .base import HTTPProvider
-from .errors.classify import classify_error
+from .errors.response import classify_error
 from .fallback import Fallback
 from .http.reader import ErrorEvent, StreamReader
 from .openai_chat.provider import OpenAIChat

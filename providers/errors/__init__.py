@@ -1,1 +1,1 @@
-"""Tells from a server's refusal what kind of error it is, and which limits it states."""
+"""Makes an error of a failed response, and says when to try again."""

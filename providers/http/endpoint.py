@@ -13,7 +13,7 @@ import anyio
 import httpx
 import msgspec
 
-from foldline.providers.errors.classify import classify_error
+from foldline.providers.errors.response import classify_error
 from foldline.providers.errors.retry import wait_before_retry
 from foldline.providers.retractable import Retractable
 from foldline.runtime.errors import ErrorKind, ProviderError

@@ -10,7 +10,7 @@ import anyio
 import httpx
 from httpx_sse import EventSource
 
-from foldline.providers.errors.classify import classify_error
+from foldline.providers.errors.response import classify_error
 from foldline.runtime.errors import ProviderError
 from foldline.runtime.provider import Emit
 

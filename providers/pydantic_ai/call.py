@@ -15,7 +15,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from foldline.providers.errors.classify import classify_error
+from foldline.providers.errors.response import classify_error
 from foldline.providers.schemas import portable, strict
 from foldline.runtime.errors import ErrorKind, ProviderError
 from foldline.runtime.log.content import clean

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import json
 import re
-import time
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from foldline.runtime.errors import ErrorKind, ProviderError
@@ -28,17 +26,8 @@ class _Complaint(NamedTuple):
     status: int  # The status that the body gives, if it gives one.
 
 
-def classify_error(status: int, body: str, headers: Mapping[str, str] | None = None) -> ProviderError:
-    """Tell what a server's refusal means.
-
-    Args:
-        status: The HTTP status. For an event in a stream, pass 200.
-        body: The response's text, or the event's data. Take any key out of it first, since the error quotes it.
-        headers: The response's headers, with names in lower case. They may say how long to wait.
-
-    Returns:
-        An error to raise, with its `kind` and any limits that the server stated.
-    """
+def classify_refusal(status: int, body: str) -> ProviderError:
+    """`status` is 200 for an event in a stream. The error quotes `body`, so that must hold no key."""
     complaint = _read(body)
     message = plain(complaint.message[:_READ])
     text = "\n".join([message, *map(plain, complaint.labels[:_LABELS])])
@@ -53,7 +42,7 @@ def classify_error(status: int, body: str, headers: Mapping[str, str] | None = N
             error.window = figure(wordings.NAMED_WINDOW, message)
         case "exceeds_rate_allowance":
             error.window, error.prompt_tokens = figure(wordings.ALLOWANCE, text), figure(wordings.REQUESTED, text)
-    error.retry_after = _retry_after(headers or {}, text)
+    error.retry_after = _stated_wait(text)
     return error
 
 
@@ -137,14 +126,7 @@ def _weigh(error: ProviderError, text: str) -> None:
         error.kind = "max_tokens" if output >= window else "input_plus_output"
 
 
-def _retry_after(headers: Mapping[str, str], text: str) -> float | None:
-    from email.utils import mktime_tz, parsedate_tz
-
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
-            return float(value) * unit
-    if (date := parsedate_tz(headers.get("retry-after", ""))) and date[0] <= 9999:
-        return max(0.0, mktime_tz(date) - time.time())
+def _stated_wait(text: str) -> float | None:
     if found := re.search(r"(?:again in|retry (?:in|after)|retrydelay:) (?:(\d+)m)?(\d+(?:\.\d+)?) ?(ms|s)", text):
         return float(found[1] or 0) * 60 + float(found[2]) * (0.001 if found[3] == "ms" else 1)
     return None
