@@ -38,7 +38,8 @@ class Agent(Generic[Deps, Output]):
         deps_type: The type of the `deps` that turns are given. It only informs type checkers.
         name: What other agents call this one, as a tool or in a hand-off.
         description: What they are told of it.
-        hooks: Your code around each input, model call and tool call. They stay in force after a hand-off.
+        hooks: Your code around each input, model call and tool call. They stay in force after a hand-off, and in
+            sub-agents.
         handoffs: The agents to which this one may hand the session. For one that is defined later, such as the agent
             to hand back to, give a function that returns it.
         settings: How the model should answer. The summarizer does not get them.

@@ -27,7 +27,7 @@ from .agent import Agent
 from .calls import answers, control, erasing, subagents, turns
 from .calls.host_task import HostTask
 from .calls.open_kernel import OpenKernel
-from .calls.turns import ResumeOptions, TurnOptions, TurnStream
+from .calls.turns import ResumeOptions, StartOptions, TurnOptions, TurnStream
 from .cost import cost_of
 from .errors import ErrorReport, InvalidCall, NotFound
 from .history import family, listing, replay
@@ -232,11 +232,11 @@ class RuntimeKernel(Generic[Deps, Output]):
 
     @overload
     def stream_turn(
-        self, session_id: str, prompt: Prompt | None, *, output_type: None = None, **options: Unpack[TurnOptions[Deps]]
+        self, session_id: str, prompt: Prompt | None, *, output_type: None = None, **options: Unpack[StartOptions[Deps]]
     ) -> AbstractAsyncContextManager[TurnStream[Output]]: ...
     @overload
     def stream_turn(
-        self, session_id: str, prompt: Prompt | None, *, output_type: TypeForm[T], **options: Unpack[TurnOptions[Deps]]
+        self, session_id: str, prompt: Prompt | None, *, output_type: TypeForm[T], **options: Unpack[StartOptions[Deps]]
     ) -> AbstractAsyncContextManager[TurnStream[T]]: ...
     def stream_turn(
         self, session_id: str, prompt: Prompt | None, **options: Any
@@ -256,11 +256,11 @@ class RuntimeKernel(Generic[Deps, Output]):
 
     @overload
     async def start_turn(
-        self, session_id: str, prompt: Prompt | None, *, output_type: None = None, **options: Unpack[TurnOptions[Deps]]
+        self, session_id: str, prompt: Prompt | None, *, output_type: None = None, **options: Unpack[StartOptions[Deps]]
     ) -> Turn[Output]: ...
     @overload
     async def start_turn(
-        self, session_id: str, prompt: Prompt | None, *, output_type: TypeForm[T], **options: Unpack[TurnOptions[Deps]]
+        self, session_id: str, prompt: Prompt | None, *, output_type: TypeForm[T], **options: Unpack[StartOptions[Deps]]
     ) -> Turn[T]: ...
     async def start_turn(self, session_id: str, prompt: Prompt | None, **options: Any) -> Turn[Any]:
         """Start a turn, and return once its request is durable. The turn goes on whatever becomes of the caller.

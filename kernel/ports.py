@@ -34,6 +34,7 @@ from foldline.runtime.view.view import View
 
 from .errors import ErrorSource
 from .history.reader import LogReader
+from .hooks import HookChain
 from .setup import AnyAgent, Folding, Setup
 from .stores.base import Head
 from .tools.context import CallContext
@@ -51,6 +52,7 @@ class TurnSpec(Struct, frozen=True, kw_only=True):
     passed: frozenset[str] = frozenset()  # The keywords that the caller passed.
     only_interrupted: bool = False
     parent: str = ""  # For a sub-agent's turn, the session that it works for.
+    parent_hooks: HookChain | None = None  # And the hooks in force there, which stay in force.
 
 
 class Ending(Struct, frozen=True):
@@ -142,6 +144,10 @@ class TurnPort(RequestPort, Protocol):
     @property
     def turn(self) -> Turn[Any]:
         """The turn, as its logged events leave it."""
+
+    @property
+    def hooks(self) -> HookChain | None:
+        """Those in force since the last `set_up`."""
 
     async def refresh(self) -> None:
         """Make the view current."""

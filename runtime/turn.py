@@ -36,7 +36,7 @@ class _PendingCall(Struct, frozen=True):
 
     Attributes:
         call_id: The id to answer it by.
-        call: The call as the model wrote it.
+        call: The call, with the arguments that it would run with.
     """
 
     call_id: str
@@ -79,6 +79,7 @@ class Turn(Struct, Generic[Output], frozen=True):
         context_compaction_outcome: What came of the latest fold during it.
         first_seq: Its first event.
         pending_results: The external calls that wait for their results.
+        last_seq: The event that ended it, or 0 while it runs.
     """
 
     session_id: str
@@ -95,6 +96,7 @@ class Turn(Struct, Generic[Output], frozen=True):
     context_compaction_outcome: ContextCompactionOutcome | None = None
     first_seq: int = 0
     pending_results: tuple[PendingResult, ...] = ()
+    last_seq: int = 0
 
 
 def outcome_of(event: CheckpointRecorded | ResultsPruned | CompactionFailed) -> ContextCompactionOutcome:
@@ -107,9 +109,9 @@ def outcome_of(event: CheckpointRecorded | ResultsPruned | CompactionFailed) -> 
     return ContextCompactionOutcome("compacted", reason or None, "", checkpoint_id, *sizes, event.turn_id)
 
 
-def as_approved(call: ToolCall, answer: ApprovalAnswered | None) -> ToolCall:
-    """The call as it is to be run: with other arguments, if it was approved with others."""
-    return replace(call, arguments=answer.arguments) if answer and answer.arguments else call
+def with_arguments(call: ToolCall, event: ApprovalRequested | ApprovalAnswered | ResultRequested | None) -> ToolCall:
+    """The call as it is to be run: with the arguments that `event` gives, if it gives any."""
+    return replace(call, arguments=event.arguments) if event and event.arguments else call
 
 
 def advance(turn: Turn[Output], event: Event) -> Turn[Output]:
@@ -119,23 +121,31 @@ def advance(turn: Turn[Output], event: Event) -> Turn[Output]:
             usage, calls = turn.usage + event.usage, tuple(event.calls)
             return replace(turn, text=event.text, finish=event.finish, calls=calls, steps=turn.steps + 1, usage=usage)
         case TurnStarted():
-            return replace(turn, status="running", reason="", first_seq=turn.first_seq or event.seq)
+            return replace(turn, status="running", reason="", first_seq=turn.first_seq or event.seq, last_seq=0)
         case TurnEnded():
             outcome = event.outcome or turn.context_compaction_outcome
-            return replace(turn, status=event.status, reason=event.reason, context_compaction_outcome=outcome)
+            return replace(
+                turn, status=event.status, reason=event.reason, context_compaction_outcome=outcome, last_seq=event.seq
+            )
         case ToolResult() if turn.pending_approvals or turn.pending_results:
             approvals = tuple(each for each in turn.pending_approvals if each.call.id != event.call_id)
             results = tuple(each for each in turn.pending_results if each.call.id != event.call_id)
             return replace(turn, pending_approvals=approvals, pending_results=results)
         case ApprovalAnswered():
             approvals = tuple(each for each in turn.pending_approvals if each.call.id != event.call_id)
-            calls = tuple(as_approved(call, event) if call.id == event.call_id else call for call in turn.calls)
+            calls = tuple(with_arguments(call, event) if call.id == event.call_id else call for call in turn.calls)
             return replace(turn, pending_approvals=approvals, calls=calls)
         case ResultRequested():
-            awaited = [PendingResult(call.id, call) for call in turn.calls if call.id == event.call_id]
+            awaited = [
+                PendingResult(call.id, with_arguments(call, event)) for call in turn.calls if call.id == event.call_id
+            ]
             return replace(turn, pending_results=(*turn.pending_results, *awaited))
         case ApprovalRequested():
-            asked = [PendingApproval(event.approval_id, call) for call in turn.calls if call.id == event.call_id]
+            asked = [
+                PendingApproval(event.approval_id, with_arguments(call, event))
+                for call in turn.calls
+                if call.id == event.call_id
+            ]
             return replace(turn, pending_approvals=(*turn.pending_approvals, *asked))
         case UsageRecorded():
             return replace(turn, usage=turn.usage + event.usage)

@@ -18,7 +18,7 @@ from foldline.kernel.setup import AnyAgent, Folding, hooks_of, in_charge
 from foldline.kernel.tools.schema import to_json
 from foldline.kernel.turn.results import clipped, failure_result, noting_edits
 from foldline.runtime.log.events import ApprovalAnswered, AssistantMessage, ToolResult
-from foldline.runtime.turn import as_approved
+from foldline.runtime.turn import with_arguments
 
 from .open_kernel import OpenKernel
 
@@ -52,7 +52,7 @@ async def submit_result(
         await actor.core.mailbox.ask(Refresh())
         view, first = actor.core.view, agent or kernel.default_agent()
         asked = edits.call_to_answer(session_id, call_id, view.state)
-        call = as_approved(asked.call, asked.answer)
+        call = with_arguments(with_arguments(asked.call, asked.answer), asked.result_request)
         given = failure_result(call, value) if isinstance(value, Exception) else result_for(call, value)
         result = given = noting_edits(given, asked.answer)
         folding = Folding()

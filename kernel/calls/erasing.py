@@ -12,7 +12,7 @@ from foldline.kernel.history.redaction import Redaction
 from foldline.kernel.ids import check_id
 from foldline.kernel.session import edits
 from foldline.kernel.session.jobs import refuse_self_wait
-from foldline.kernel.session.messages import Append, Rewrite, Stop
+from foldline.kernel.session.messages import Append, Erase, Stop
 from foldline.runtime.log.redact import Eraser
 
 from .control import stop, stop_here
@@ -36,7 +36,8 @@ async def redact(kernel: OpenKernel, session_id: str, text: str) -> Redaction:
     with kernel.registry.lease(session_id) as actor:
         refuse_self_wait(actor.core.log, "redact")
         await stop(kernel, session_id, queued_too=True)
-        changed = await _rewrite(kernel, session_id, partial(redaction.redact, kernel.store, eraser))
+        await actor.core.ask_patiently(Append(partial(edits.calls_holding, eraser)))
+        changed = await _erase(kernel, session_id, partial(redaction.redact, kernel.store, eraser))
     return Redaction(session_id, changed, await redaction.forks_holding(log, eraser))
 
 
@@ -44,16 +45,16 @@ async def delete(kernel: OpenKernel, session_id: str) -> None:
     with kernel.registry.lease(check_id(session_id, "session id")) as actor:
         refuse_self_wait(actor.core.log, "delete_session")
         await stop_here(kernel, session_id, Stop(queued_too=True))
-        await _rewrite(kernel, session_id, lambda session_ids: kernel.store.delete(*session_ids))
+        await _erase(kernel, session_id, lambda session_ids: kernel.store.delete(*session_ids))
 
 
-async def _rewrite(kernel: OpenKernel, session_id: str, work: Callable[[list[str]], Awaitable[T]]) -> T:
+async def _erase(kernel: OpenKernel, session_id: str, work: Callable[[list[str]], Awaitable[T]]) -> T:
     others = await descendants(kernel.log(session_id))
     for other in others:
         await stop_here(kernel, other, Stop(queued_too=True))
     try:
         with kernel.registry.lease(session_id) as actor:
-            return await actor.core.ask_patiently(Rewrite(work))
+            return await actor.core.ask_patiently(Erase(work))
     finally:
         for other in others:
             kernel.registry.drop_if_idle(other)

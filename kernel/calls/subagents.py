@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
+from msgspec.structs import replace
 
 from foldline.kernel.errors import InvalidCall, NotFound
 from foldline.kernel.history.replay import load_usage
@@ -38,7 +39,8 @@ async def delegate(
             report(f"{agent.name}: {update.message}")
 
     child = child_id(parent.session_id, agent.name)
-    spec = turn_spec(kernel, task, {"agent": agent, "deps": deps}, parent.session_id)
+    spec = turn_spec(kernel, task, {"agent": agent, "deps": deps})
+    spec = replace(spec, parent=parent.session_id, parent_hooks=parent.hooks)
     await parent.commit(SubagentStarted(call_id, child))
     try:
         turn = await run_turn(kernel, child, spec, show_progress)

@@ -11,13 +11,15 @@ from msgspec.structs import replace
 
 from foldline.kernel.agent import Agent
 from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall, NotFound, TurnFailed, describe
-from foldline.kernel.history.replay import load_turn, turn_marks
+from foldline.kernel.history.reader import LogReader
+from foldline.kernel.history.replay import load_turn, load_view, turn_marks
 from foldline.kernel.ids import check_id, new_id
 from foldline.kernel.ports import TurnSpec
 from foldline.kernel.session.actor import Actor
 from foldline.kernel.session.feed import Feed, Logged
 from foldline.kernel.session.jobs import TurnJob, enclosing_jobs, refuse_self_wait
 from foldline.kernel.session.messages import Stop, Submit
+from foldline.kernel.setup import in_charge
 from foldline.kernel.tools.context import Deps
 from foldline.kernel.tools.schema import codec_for, to_json
 from foldline.runtime.errors import FoldlineError, ProviderError
@@ -31,6 +33,7 @@ from .open_kernel import OpenKernel
 
 MAX_DEPTH = 4  # Turns within turns.
 
+_NEW_ONLY = ("turn_id", "context")  # A call that resumes may still pass these as `None`.
 _STALL_CHECK_SECONDS = 0.25
 
 
@@ -47,17 +50,22 @@ class TurnOptions(_SharedOptions[Deps], total=False):
     context: str | Mapping[str, Any] | None
 
 
+class StartOptions(TurnOptions[Deps], total=False):
+    """The keywords of `stream_turn` and `start_turn`, which take a new turn or resume one."""
+
+    only_interrupted: bool
+
+
 class ResumeOptions(_SharedOptions[Deps], total=False):
     """The keywords of a resumed turn. `RuntimeKernel.resume_turn` explains them."""
 
     only_interrupted: bool
 
 
-def turn_spec(kernel: OpenKernel, prompt: Prompt | None, options: Mapping[str, Any], parent: str = "") -> TurnSpec:
+def turn_spec(kernel: OpenKernel, prompt: Prompt | None, options: Mapping[str, Any]) -> TurnSpec:
     """With no prompt, the turn is a resumed one."""
     known = {"output_type", *(ResumeOptions if prompt is None else TurnOptions).__annotations__}
-    # `stream_turn` and `start_turn` take a new turn's keywords even as they resume one, and ignore them.
-    if unknown := options.keys() - known - {"turn_id", "context"}:
+    if unknown := {name for name in options.keys() - known if options[name] is not None or name not in _NEW_ONLY}:
         which = "A resumed turn" if prompt is None else "A turn"
         raise TypeError(f"{which} takes no {min(unknown)}=. It takes {', '.join(sorted(known))}.")
     agent, settings, turn_id = (
@@ -77,7 +85,6 @@ def turn_spec(kernel: OpenKernel, prompt: Prompt | None, options: Mapping[str, A
         settings=settings,
         passed=frozenset(name for name in options if options[name] is not None or name not in ("agent", "turn_id")),
         only_interrupted=options.get("only_interrupted", False),
-        parent=parent,
     )
 
 
@@ -181,9 +188,16 @@ async def read_turn(kernel: OpenKernel, session_id: str, turn_id: str) -> Turn[A
             raise NotFound(f"Session {session_id!r} has no turn {turn_id!r}.")
         turn = await load_turn(log, turn_id, marks, head.count)
         if turn.status != "running" or await log.is_owned():
-            return _with_output(turn, agent and agent.output_type)
+            return _with_output(turn, agent and await _output_type_of(log, turn, agent))
         if await log.head() == head:  # Or else it has ended between the two looks.
             return replace(turn, status="interrupted")
+
+
+async def _output_type_of(log: LogReader, turn: Turn[Any], first: Agent[Any, Any]) -> object:
+    if not first.handoffs:
+        return first.output_type
+    state = (await load_view(log, await log.head_at(turn.last_seq))).state
+    return in_charge(first, state).output_type or first.output_type
 
 
 class TurnStream(Generic[Output]):

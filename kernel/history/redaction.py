@@ -34,6 +34,7 @@ from foldline.runtime.log.redact import MARKER, Eraser, without_provider_state
 from foldline.runtime.sizing.tokens import count_tokens
 from foldline.runtime.view.text import is_recalled
 
+from .family import descendants
 from .reader import LogReader, Page
 from .seal import label_of
 from .writer import now
@@ -75,8 +76,14 @@ async def redact(store: Store, eraser: Eraser, session_ids: list[str]) -> int:
 
 
 async def forks_holding(log: LogReader, eraser: Eraser) -> tuple[str, ...]:
-    relatives = await log.store.relatives(log.session_id)
-    return tuple([other for other in relatives if await _holds(LogReader(log.store, other), eraser)])
+    """A relative is named if it holds the text itself or in a sub-agent's session, since redacting it reaches both."""
+    holding = []
+    for relative in await log.store.relatives(log.session_id):
+        for session_id in (relative, *await descendants(LogReader(log.store, relative))):
+            if await _holds(LogReader(log.store, session_id), eraser):
+                holding.append(relative)
+                break
+    return tuple(holding)
 
 
 async def _holds(log: LogReader, eraser: Eraser) -> bool:

@@ -37,9 +37,9 @@ from .messages import (
     Compact,
     Complete,
     End,
+    Erase,
     Propose,
     Refresh,
-    Rewrite,
     Stop,
     Submit,
     Watch,
@@ -121,7 +121,7 @@ class Actor:
                 letter.answer = await self._handle(letter.command)
             finally:
                 if not core.running and core.writer.is_owner:
-                    await core.writer.release()
+                    await self._release()
         except HeadMoved:  # The store lost its connection, and with it this kernel's ownership.
             letter.error = InUseElsewhere(f"Another kernel has written to session {core.session_id!r}. Try again.")
         except BaseException as error:
@@ -133,6 +133,13 @@ class Actor:
             self._handling_since = None
             core.mailbox.answer(letter)
             self._note_change()
+
+    async def _release(self) -> None:
+        """Whatever the command has written stands, so a failure here is not its failure."""
+        try:
+            await self.core.writer.release()
+        except BaseException as error:
+            self.core.report("actor", as_failure(error))
 
     async def _handle(self, command: AnyCommand) -> object:
         core, turns, folds = self.core, self.turns, self.folds
@@ -160,8 +167,8 @@ class Actor:
                 return await core.append(await edit(core.view))
             case Refresh():
                 await core.refresh()
-            case Rewrite():
-                return await self._rewrite(command)
+            case Erase():
+                return await self._erase(command)
             case _:
                 assert_never(command)
         return None
@@ -181,7 +188,7 @@ class Actor:
                 job.scope.cancel()
         return jobs
 
-    async def _rewrite(self, rewrite: Rewrite[Any]) -> object:
+    async def _erase(self, erase: Erase[Any]) -> object:
         core, store = self.core, self.core.log.store
         await core.own()
         if core.running:
@@ -193,6 +200,6 @@ class Actor:
                     raise in_use(session_id)
                 owned.push_async_callback(store.release, session_id)
             try:
-                return await rewrite.work([core.session_id, *others])
+                return await erase.work([core.session_id, *others])
             finally:
                 core.writer.forget()

@@ -6,8 +6,11 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from foldline.kernel.compaction.breaker import Breaker
 from foldline.kernel.errors import ErrorSource
+from foldline.kernel.hooks import HookChain
 from foldline.kernel.ports import Beginning, FoldSpec, FoldWaitedFor, Look
 from foldline.kernel.setup import AnyAgent, Setup
 from foldline.kernel.tools.context import CallContext
@@ -53,6 +56,7 @@ class RunnerPort(ReadingPort):
     def __init__(self, core: Core, job: TurnJob) -> None:
         super().__init__(core)
         self._job = job
+        self.hooks: HookChain | None = None
 
     @property
     def turn(self) -> Turn[Any]:
@@ -71,8 +75,11 @@ class RunnerPort(ReadingPort):
             await self._core.mailbox.ask(Refresh())
 
     async def set_up(self, agent: AnyAgent) -> Setup:
-        setup = await self._core.host.plugins.set_up(self._job.spec.agent, agent)
-        self._job.output_type = self._job.spec.output_type or setup.output_type
+        spec = self._job.spec
+        setup = await self._core.host.plugins.set_up(spec.agent, agent)
+        if spec.parent_hooks and spec.parent_hooks.hooks:
+            setup = replace(setup, hooks=HookChain([*spec.parent_hooks.hooks, *setup.hooks.hooks]))
+        self.hooks, self._job.output_type = setup.hooks, spec.output_type or setup.output_type
         return setup
 
     async def begin(self, setup: Setup, messages: Sequence[UserMessage]) -> Beginning:

@@ -26,7 +26,8 @@ from foldline.runtime.log.events import (
     ToolResult,
     UserMessage,
 )
-from foldline.runtime.log.recovery import supersede
+from foldline.runtime.log.recovery import close_calls, supersede
+from foldline.runtime.log.redact import Eraser
 from foldline.runtime.log.state import OpenCall, State
 from foldline.runtime.view.view import View
 
@@ -89,6 +90,12 @@ async def rewind(log: LogReader, turn_id: str, view: View) -> Sequence[Event]:
         raise SessionBusy(f"Session {log.session_id!r} keeps getting new turns. Try again when it is idle.")
     first, closing = await start_of_turn(log, turn_id, view.head), supersede(view.state)
     return [*closing, Rewound(first, view.state.usage)]
+
+
+async def calls_holding(eraser: Eraser, view: View) -> Sequence[Event]:
+    """Close the open calls that hold the text, or they would run with the marker in its place."""
+    holding = (each for each in view.state.calls.values() if eraser.value(each) != each)
+    return close_calls(holding, view.state.turn_id)
 
 
 async def start_of_turn(log: LogReader, turn_id: str, last: int) -> int:

@@ -32,6 +32,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._send, self._receive = anyio.create_memory_object_stream[Letter](math.inf)
         self.unanswered = 0
+        self._in_hand: Letter | None = None
 
     async def ask(self, command: Command[Answer]) -> Answer:
         """Send a command and wait for its answer. Cancellation ends the wait, but does not take the command back."""
@@ -59,12 +60,14 @@ class Mailbox:
         """`None` once the mailbox is closed and empty."""
         try:
             # With letters waiting, this saves the trip through the event loop that `receive` always makes.
-            return self._receive.receive_nowait() if self.unanswered else await self._receive.receive()
+            self._in_hand = self._receive.receive_nowait() if self.unanswered else await self._receive.receive()
         except anyio.EndOfStream:
             return None
+        return self._in_hand
 
     def answer(self, letter: Letter) -> None:
         self.unanswered -= 1
+        self._in_hand = None
         if letter.answered:
             letter.answered.set()
 
@@ -76,6 +79,6 @@ class Mailbox:
         self.close()
         with self._receive, suppress(anyio.EndOfStream):
             while True:
-                letter = self._receive.receive_nowait()
+                letter = self._in_hand or self._receive.receive_nowait()
                 letter.error = closed()
                 self.answer(letter)

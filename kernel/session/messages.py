@@ -48,7 +48,7 @@ class Append(Command[list[Event]], frozen=True):
     edit: Edit
 
 
-class Rewrite(Command[Answer], frozen=True):
+class Erase(Command[Answer], frozen=True):
     """Own the session and those of its sub-agents, and have `work` delete or rewrite them. It is given their ids."""
 
     work: Callable[[list[str]], Awaitable[Answer]]
@@ -110,6 +110,4 @@ class Propose(Command[ContextCompactionOutcome], frozen=True):
     proposal: Proposal
 
 
-AnyCommand = (
-    Submit | Stop | Append | Rewrite[Any] | Refresh | Begin | Commit | Complete | End | Watch | Compact | Propose
-)
+AnyCommand = Submit | Stop | Append | Erase[Any] | Refresh | Begin | Commit | Complete | End | Watch | Compact | Propose

@@ -7,6 +7,7 @@ a reader's interest is renewed for as long as it reads.
 from __future__ import annotations
 
 import contextvars
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from functools import partial
 
 import anyio
 import msgspec
+from anyio.streams.memory import MemoryObjectReceiveStream
 
 from foldline.kernel.errors import InUseElsewhere
 from foldline.kernel.ids import new_id
@@ -58,10 +60,14 @@ class Peers:
         self._renewing: anyio.CancelScope | None = None
         self._relays: dict[str, anyio.CancelScope] = {}  # For the readers elsewhere.
         self._is_closed = False
-        store.listen(self._receive)
+        # The store calls back from the bare event loop, where anyio can start no task, so a task does the rest.
+        self._inbox, inbox = anyio.create_memory_object_stream[bytes](math.inf)
+        store.listen(self._post)
+        self._start_task(partial(self._listen, inbox))
 
     def close(self) -> None:
         self._is_closed = True
+        self._inbox.close()
         for scope in (self._renewing, *self._relays.values()):
             if scope:
                 scope.cancel()
@@ -69,6 +75,15 @@ class Peers:
     async def _send(self, signal: Signal, to: str | None = None) -> None:
         with suppress(StoreError):  # It is as if the signal were lost.
             await self._store.signal(encode(signal), to)
+
+    def _post(self, data: bytes) -> None:
+        with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            self._inbox.send_nowait(data)
+
+    async def _listen(self, inbox: MemoryObjectReceiveStream[bytes]) -> None:
+        with inbox:
+            async for data in inbox:
+                self._receive(data)
 
     def _receive(self, data: bytes) -> None:
         try:

@@ -12,7 +12,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from foldline.kernel import tracing
-from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy, closed, describe
+from foldline.kernel.errors import Blocked, ContextBudgetExhausted, InvalidCall, NotFound, SessionBusy, closed, describe
 from foldline.kernel.history.replay import load_request, load_turn, turn_marks
 from foldline.kernel.ports import Beginning, Ending
 from foldline.kernel.setup import in_charge
@@ -118,7 +118,8 @@ class TurnQueue:
                 return Ending("stopped")
             case Crashed(error):
                 job.error = error
-                self._core.report("turn", error)
+                if job.started_at or not isinstance(error, Blocked | InvalidCall | NotFound | SessionBusy):
+                    self._core.report("turn", error)  # A refusal is no fault, and its caller gets it.
                 is_exhausted = isinstance(error, ContextBudgetExhausted)
                 return Ending("failed", "context_budget_exhausted" if is_exhausted else describe(error)[:_MAX_REASON])
         return outcome

@@ -6,10 +6,12 @@ import functools
 import inspect
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, Generic, Self, TypedDict, Unpack, overload
 
 import anyio
+import msgspec
 from typing_extensions import ParamSpec, TypeVar
 
 from foldline.kernel.user_code import call_in_thread, call_user_code, contained
@@ -18,6 +20,7 @@ from foldline.runtime.log.content import Content, ToolSpec
 from .annotations import layers
 from .context import CallContext
 from .results import as_result, collect, collect_async
+from .schema import to_json
 from .signature import Signature
 
 __all__ = ["MAX_NAME_LENGTH", "Approval", "Tool", "ToolError", "as_result", "as_tool", "tool"]
@@ -87,7 +90,7 @@ class Tool(Generic[P, R]):
         is_method = self._signature and self._signature.is_unbound and not inspect.ismethod(self.function)
         return replace(self, function=self.function.__get__(owner, kind)) if is_method and owner is not None else self
 
-    async def asks_first(self, arguments: str) -> bool:
+    async def asks_first(self, arguments: str, on_error: Callable[[Exception], None] = lambda error: None) -> bool:
         """Whether a call with these arguments must wait for approval. If the predicate fails, it must."""
         if not self.needs_approval:
             return False
@@ -98,8 +101,20 @@ class Tool(Generic[P, R]):
                 except ValueError:
                     return False  # The call cannot run, so there is nothing to approve.
                 return not callable(self.needs_approval) or bool(await call_user_code(self.needs_approval, parsed))
-        except Exception:
+        except Exception as error:
+            on_error(error)
             return True
+
+    def repaired(self, arguments: str) -> str:
+        """The arguments as JSON, as they are after validation. It is empty if they say the same as `arguments` do."""
+        with suppress(Exception), contained():
+            validated = to_json(self.parse(arguments))
+            with suppress(msgspec.MsgspecError):
+                written = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+                if written.items() <= msgspec.json.decode(validated).items():  # The rest are defaults.
+                    return ""
+            return validated
+        return ""
 
     async def run(self, arguments: str, context: Callable[[], CallContext]) -> tuple[Content, ...]:
         """Validate a call's arguments, run the function, and turn what it returns into content.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
 from typing import Literal
 
@@ -43,11 +44,12 @@ def in_groups(calls: Iterable[ToolCall], setup: Setup) -> list[list[ToolCall]]:
 
 async def events_for_calls(reply: AssistantMessage, setup: Setup, port: SessionPort) -> list[Event]:
     """The reply, and the events that are logged with it to say which of its calls do not start at once."""
-    asking, external = set(), set()
+    asking: dict[str, str] = {}  # With each call's repaired arguments.
+    external = set()
     for call in reply.calls:
         if tool := setup.tools.get(call.name):
-            if tool.needs_approval and await tool.asks_first(call.arguments):
-                asking.add(call.id)
+            if tool.needs_approval and await tool.asks_first(call.arguments, partial(port.report, "tool")):
+                asking[call.id] = tool.repaired(call.arguments)
             if tool.external:
                 external.add(call.id)
     if len(reply.calls) < 2 and not (asking or external):
@@ -55,11 +57,11 @@ async def events_for_calls(reply: AssistantMessage, setup: Setup, port: SessionP
 
     # Models use ids again. An answer that is sent twice must never fit a later call, so such a call gets a new id.
     ids = {call.id: call.id for call in reply.calls}
-    for call_id in asking | external:
+    for call_id in asking.keys() | external:
         if await port.log.locate(call_label(call_id), port.view.head):
             ids[call_id] = f"call_{os.urandom(8).hex()}"
     waiting = external.union(call.id for group in in_groups(reply.calls, setup)[1:] for call in group)
     queued = tuple(ids[call.id] for call in reply.calls if call.id in waiting)
-    approvals = [ApprovalRequested(ids[call.id], new_id("approval"), True) for call in reply.calls if call.id in asking]
+    approvals = [ApprovalRequested(ids[call_id], new_id("approval"), True, asking[call_id]) for call_id in asking]
     parts = tuple(replace(part, id=ids[part.id]) if isinstance(part, ToolCall) else part for part in reply.parts)
     return [replace(reply, parts=parts), *([CallsQueued(queued)] if queued else []), *approvals]

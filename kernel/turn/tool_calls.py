@@ -30,7 +30,7 @@ from foldline.runtime.log.events import (
 )
 from foldline.runtime.log.recovery import NOT_RUN, error_result
 from foldline.runtime.log.state import OpenCall
-from foldline.runtime.turn import as_approved
+from foldline.runtime.turn import with_arguments
 from foldline.runtime.updates import ToolProgress
 from foldline.runtime.view.text import RECALL_TOOLS
 
@@ -81,11 +81,11 @@ class ToolCalls:
     async def _answer(self, unanswered: OpenCall, following: Sequence[ToolCall] = ()) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         port, answer = self._port, unanswered.answer
-        call, tool = as_approved(unanswered.call, answer), self._setup.tools.get(unanswered.call.name)
+        call, tool = with_arguments(unanswered.call, answer), self._setup.tools.get(unanswered.call.name)
         if answer and not answer.approved:
             return await port.commit(error_result(call, f"The call was denied and not run. {answer.reason}".strip()))
         if tool and tool.external and _has_valid_arguments(tool, call):
-            return await port.commit(ResultRequested(call.id, tool.keep_latest))
+            return await port.commit(ResultRequested(call.id, tool.keep_latest, tool.repaired(call.arguments)))
         if answer:
             await port.commit(ApprovedCallStarted(call.id))
         elif unanswered.queued and not unanswered.started:

@@ -6,9 +6,11 @@ must always encode to the bytes that were hashed when it was logged.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .checkpoint import ContextCompactionOutcome, HistoryCompactCheckpoint, Trigger
 from .content import NO_USAGE, Content, ReplyPart, Text, ToolCall, ToolSpec, Usage
@@ -49,6 +51,18 @@ class _Message(_Event, frozen=True, kw_only=True):
 
     partial: bool = False
     extra: dict[str, Any] | None = None
+
+    def map_text(self, change: Callable[[str], str]) -> Self:
+        """A copy with each text part changed, as a hook that scrubs messages needs.
+
+        Args:
+            change: Gives the new text for an old one.
+
+        Returns:
+            The same message in all else. Thinking and the arguments of calls are not text parts.
+        """
+        parts = getattr(self, "parts")  # noqa: B009  Each kind of message declares its own.
+        return replace(self, parts=tuple(replace(p, text=change(p.text)) if isinstance(p, Text) else p for p in parts))
 
 
 def _text(parts: tuple[Content | ReplyPart, ...], joiner: str) -> str:
@@ -297,11 +311,13 @@ class ApprovalRequested(_Event, frozen=True, tag="approval_requested"):
         call_id: The call's id in the reply.
         approval_id: An id that no other approval has, in any session.
         unique: No earlier approval in this session had `call_id`, so it names the approval as well as `approval_id`.
+        arguments: The JSON that the call would run with, if what the model wrote had to be repaired.
     """
 
     call_id: str
     approval_id: str
     unique: bool = False
+    arguments: str = ""
 
 
 class ApprovalAnswered(_Event, frozen=True, tag="approval_answered"):
@@ -320,10 +336,17 @@ class ApprovedCallStarted(_Event, frozen=True, tag="approved_call_started"):
 
 
 class ResultRequested(_Event, frozen=True, tag="result_requested"):
-    """A call of an external tool waits for `submit_result`. With `keep`, the tool is marked `keep_latest`."""
+    """A call of an external tool waits for `submit_result`.
+
+    Attributes:
+        call_id: The call's id in the reply.
+        keep: The tool is marked `keep_latest`.
+        arguments: The JSON to run it with, if what the model wrote was repaired or edited.
+    """
 
     call_id: str
     keep: bool = False
+    arguments: str = ""
 
 
 class HandedOff(_Event, frozen=True, tag="handed_off"):

@@ -11,7 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from .content import Media, Opaque, ReplyPart, Text, Thinking, ToolCall, clean
-from .events import AssistantMessage, Event, ToolResult, UserMessage
+from .events import (
+    ApprovalAnswered,
+    ApprovalRequested,
+    AssistantMessage,
+    Event,
+    ResultRequested,
+    ToolResult,
+    UserMessage,
+)
 
 T = TypeVar("T")
 
@@ -69,6 +77,8 @@ class Eraser:
             case ToolCall():
                 erased = replace(value, arguments=self._json(value.arguments), name=self.text(value.name))
                 erased = replace(erased, labels=self._json(value.labels))
+            case ApprovalRequested() | ApprovalAnswered() | ResultRequested() if value.arguments:
+                erased = replace(self.value(replace(value, arguments="")), arguments=self._json(value.arguments))
             case Media():
                 erased = replace(value, name=self.text(value.name))
             case msgspec.Struct():

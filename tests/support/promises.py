@@ -5,11 +5,23 @@ from foldline.runtime import (
     AssistantMessage,
     CheckpointRecorded,
     LimitLearned,
+    Redacted,
     ResultsPruned,
+    Rewound,
     ThinkingDropped,
+    Withheld,
 )
 
-RESETS = CheckpointRecorded | ResultsPruned | AgentConfigured | ThinkingDropped | LimitLearned
+RESETS = (
+    CheckpointRecorded
+    | ResultsPruned
+    | AgentConfigured
+    | ThinkingDropped
+    | LimitLearned
+    | Rewound
+    | Redacted
+    | Withheld
+)
 
 
 def contents(request):
