@@ -28,7 +28,7 @@ class Foldline(harness.Peer):
 
         def model(url: str) -> Any:
             provider = PROVIDERS.get(setup.variant, OpenAIChat)
-            return provider(harness.MODEL, base_url=url, api_key=harness.API_KEY, context_window=1_000_000)
+            return provider(harness.MODEL, base_url=url, api_key=harness.API_KEY, context_window=setup.window)
 
         policy = CompactionPolicy(high_water=setup.compact_at) if setup.compact_at else CompactionPolicy()
         summarizer = ModelSummarizer(model(setup.summarizer_url))
