@@ -63,8 +63,8 @@ class RuntimeKernel(Generic[Deps, Output]):
         store: A SQLite file's path, `":memory:"`, a PostgreSQL URL, or a `Store`.
         on_error: Called with an `ErrorReport` for each exception that the kernel catches, such as one from a tool or a
             summarizer. It is the way to get their tracebacks. It must not block.
-        memory_budget: About how many bytes idle sessions may take. Beyond it, the oldest are dropped from memory, and
-            are read from the store when they are next used.
+        memory_budget: About how many bytes idle sessions may take, by default 240 MB. Beyond it, those least likely to
+            be needed soon are dropped from memory, and are read from the store when they are next used.
     """
 
     def __init__(

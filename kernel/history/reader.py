@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foldline.kernel.errors import NotFound
 from foldline.kernel.stores.base import EMPTY, Head, Row, Store
 from foldline.runtime.errors import CorruptLog, FoldlineError
-from foldline.runtime.log.chain import GENESIS, decode_event, link, media_of
+from foldline.runtime.log.chain import GENESIS, decode_event, has_media, link
 from foldline.runtime.log.content import Media
 from foldline.runtime.log.events import DamagedCheckpoint, Event, ToolResult, UserMessage
 from foldline.runtime.log.rewind import taken_back
@@ -92,10 +92,9 @@ class LogReader:
 
     async def page(self, first: int, last: int, stubs: Mapping[int, Event] = _NO_STUBS) -> Page:
         """The event `first`, and as many of those up to `last` as fit in a page."""
-        skip = [
-            first - 1,
-            *(seq for seq in stubs if first <= seq <= last),
-        ]  # Of the row before, only the digest counts.
+        skip = [seq for seq in stubs if first <= seq <= last]
+        if first > 1:
+            skip.append(first - 1)  # Of the row before, only the digest counts.
         rows = iter(await self.store.read(self.session_id, max(first - 1, 1), last, PAGE_BYTES, skip))
         digest = GENESIS
         if first > 1:
@@ -135,13 +134,13 @@ class LogReader:
         """Up to `limit` of the events that there are after `after`, with their media."""
         last = (await self.head()).count
         events = await self.read(after + 1, last if limit is None else min(last, after + limit))
-        return [await self.with_media(event) if media_of(event) else event for event in events]
+        return [await self.with_media(event) if has_media(event) else event for event in events]
 
     async def event(self, seq: int) -> Event:
         return (await self.page(seq, seq))[0][1]
 
     async def with_media(self, event: Event) -> Event:
-        if not (isinstance(event, UserMessage | ToolResult) and media_of(event)):
+        if not (isinstance(event, UserMessage | ToolResult) and has_media(event)):
             return event
         parts = [await self._fetch(part, event.seq) if isinstance(part, Media) else part for part in event.parts]
         return replace(event, parts=tuple(parts))

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from foldline.kernel.stores.base import Head
 from foldline.runtime.errors import CorruptLog
+from foldline.runtime.log.chain import has_media
 from foldline.runtime.log.checkpoint import HistoryCompactCheckpoint
 from foldline.runtime.log.content import ToolSpec, Usage
 from foldline.runtime.log.events import (
@@ -80,8 +81,9 @@ async def load_view(log: LogReader, head: Head) -> View:
     stubs = await _stubs(log, boundary, head.count, gone)
     for first, last in remaining_ranges(boundary + 1, head.count, gone):
         async for page in log.pages(first, last, stubs):
-            for row, event in page:
-                view.apply(await log.with_media(event) if b'"media"' in row.body else event)
+            for _, event in page:
+                view.apply(await log.with_media(event) if has_media(event) else event)
+            row, _ = page[-1]
             if row.seq == head.count and row.digest != head.digest:
                 raise CorruptLog(log.session_id, row.seq, "it does not match the session's head")
     return view

@@ -20,6 +20,8 @@ _CHECKPOINT_BYTES = 50_000  # About the most that one takes.
 _MERGE_ABOVE = 1000  # A reader that is this many updates behind gets its text in larger pieces.
 _MERGED_LENGTH = 4096
 
+_WithText = TextDelta | ThinkingDelta
+
 
 class Logged(Struct, frozen=True, gc=False, tag_field="type", tag="logged"):
     """Stands for the event `seq`, which the reader must fetch from the store."""
@@ -38,7 +40,7 @@ class Feed:
         backlog = self._backlog
         self._overrun |= len(backlog) >= MAX_BACKLOG or self._bytes > MAX_BACKLOG_BYTES
         if not self._overrun:
-            if len(backlog) > _MERGE_ABOVE and isinstance(update, TextDelta | ThinkingDelta):
+            if len(backlog) > _MERGE_ABOVE and isinstance(update, _WithText):
                 update = self._merged(update)
             size = _bytes_of(update)
             if self._bytes + size > _EVENT_BYTES and isinstance(update, Event):
@@ -81,7 +83,7 @@ class Feed:
 
 
 def _bytes_of(update: Update | Logged) -> int:
-    if isinstance(update, TextDelta | ThinkingDelta):
+    if isinstance(update, _WithText):
         return len(update.text)
     if isinstance(update, ToolProgress):
         return len(update.message)

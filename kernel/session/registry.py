@@ -1,9 +1,9 @@
-"""A kernel's live actors. Idle ones are dropped, oldest first, and come back from the store when they are needed."""
+"""A kernel's live actors. Idle ones are dropped to save memory, and come back from the store when they are needed."""
 
 from __future__ import annotations
 
 import contextvars
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,30 +13,27 @@ import anyio
 from foldline.kernel.errors import closed
 from foldline.kernel.history.reader import LogReader
 from foldline.kernel.stores.base import Store
-from foldline.runtime.view.view import View
 
 from .actor import Actor
 from .core import Host
+from .idle import IdleSessions
 from .messages import Stop
 from .supervisor import Supervisor
 
-DEFAULT_MEMORY_BUDGET = 200_000_000
+DEFAULT_MEMORY_BUDGET = 240_000_000  # With Python itself and the tokenizer, a process then stays under 400 MB.
 MAX_IDLE = 2048
 
-_KEEP_IDLE = 4  # However large they are.
-_BYTES_PER_MESSAGE = 400  # Python's objects around each text.
-_COPIES = 2  # The view, and the request that its provider keeps encoded.
+_ACTOR_BYTES = 20_000  # Its task, mailbox and empty view.
 _STALL_CHECK_SECONDS = 0.5
 
 
 class Registry:
     def __init__(self, host: Host, store: Store, supervisor: Supervisor, memory_budget: int) -> None:
-        self._host, self._store, self._supervisor, self._memory_budget = host, store, supervisor, memory_budget
+        self._host, self._store, self._supervisor = host, store, supervisor
         self._context = contextvars.copy_context()
         self._actors: dict[str, Actor] = {}
         self._leases: Counter[Actor] = Counter()
-        self._idle: OrderedDict[str, int] = OrderedDict()  # The bytes that each holds, oldest first.
-        self._idle_bytes = 0
+        self._idle = IdleSessions(memory_budget, MAX_IDLE)
         self._awaited: set[Actor] = set()  # Those that `wind_down` is waiting for.
         self._all_rested = anyio.Event()
         self._is_closed = False
@@ -49,7 +46,7 @@ class Registry:
         """The session's actor, which is not dropped during the block."""
         actor = self._actors.get(session_id) or self._start(session_id)
         self._leases[actor] += 1
-        self._idle_bytes -= self._idle.pop(session_id, 0)
+        self._idle.remove(session_id)
         try:
             yield actor
         finally:
@@ -76,24 +73,16 @@ class Registry:
         if actor.closed.is_set():
             self._drop(session_id)
         elif actor.is_idle and actor not in self._leases:
-            size = _memory_of(actor.core.view)
-            self._idle_bytes += size - self._idle.pop(session_id, 0)
-            self._idle[session_id] = size
-            self._evict()
-
-    def _evict(self) -> None:
-        idle = self._idle
-        while len(idle) > MAX_IDLE or (self._idle_bytes > self._memory_budget and len(idle) > _KEEP_IDLE):
-            self.drop_if_idle(next(iter(idle)))
+            for surplus in self._idle.add(session_id, _ACTOR_BYTES + actor.core.view.memory()):
+                if self._actors[surplus].is_idle:
+                    self._drop(surplus)
 
     def drop_if_idle(self, session_id: str) -> None:
-        if session_id in self._idle:
-            self._idle_bytes -= self._idle.pop(session_id)
-            if self._actors[session_id].is_idle:
-                self._drop(session_id)
+        if self._idle.remove(session_id) and self._actors[session_id].is_idle:
+            self._drop(session_id)
 
     def _drop(self, session_id: str) -> None:
-        self._idle_bytes -= self._idle.pop(session_id, 0)
+        self._idle.remove(session_id)
         self._actors.pop(session_id).core.mailbox.close()
 
     async def wind_down(self, *, abandon_folds: bool) -> None:
@@ -111,11 +100,6 @@ class Registry:
     def close(self) -> list[Actor]:
         """Tell every actor to end, and start no more."""
         actors, self._actors, self._is_closed = list(self._actors.values()), {}, True
-        self._idle.clear()
         for actor in actors:
             actor.core.mailbox.close()
         return actors
-
-
-def _memory_of(view: View) -> int:
-    return view.total.bytes * _COPIES + len(view.messages) * _BYTES_PER_MESSAGE

@@ -139,7 +139,7 @@ class TurnQueue:
         core, job = self._core, begin.job
         await core.own()
         may_repeat = "turn_id" in job.spec.passed
-        if begin.messages and not may_repeat and core.writer.is_consistent:
+        if begin.messages and not may_repeat and core.writer.is_consistent and core.writer.head.count:
             # The head that this actor knows is nearly always right, and the append is refused if it is not.
             try:
                 return await self._open(begin)

@@ -8,10 +8,10 @@ from typing import Literal
 from msgspec import Struct
 
 from foldline.runtime.errors import ErrorKind, ProviderError
+from foldline.runtime.log.chain import has_media
 from foldline.runtime.log.content import Opaque, Thinking
 from foldline.runtime.log.events import AssistantMessage, Message, Withheld
 from foldline.runtime.provider import Request
-from foldline.runtime.view.render import has_media
 from foldline.runtime.view.view import View
 
 from .budget import Budget

@@ -20,10 +20,15 @@ _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 decode_event = _decoder.decode
 
 
+def has_media(event: Event) -> bool:
+    for part in getattr(event, "parts", ()):  # noqa: SIM110  # `any` takes four times as long, for every event read.
+        if isinstance(part, Media):
+            return True
+    return False
+
+
 def media_of(event: Event) -> list[Media]:
-    if isinstance(event, UserMessage | ToolResult):
-        return [part for part in event.parts if isinstance(part, Media)]
-    return []
+    return [part for part in getattr(event, "parts", ()) if isinstance(part, Media)]
 
 
 def encode_event(event: Event) -> bytes:
@@ -33,7 +38,7 @@ def encode_event(event: Event) -> bytes:
         event = replace(event, finish=sys.intern(event.finish))
     elif isinstance(event, UserMessage) and event.kind is not sys.intern(event.kind):
         event = replace(event, kind=sys.intern(event.kind))
-    if isinstance(event, UserMessage | ToolResult) and media_of(event):
+    if has_media(event) and isinstance(event, UserMessage | ToolResult):
         event = replace(event, parts=tuple(_by_hash(p) if isinstance(p, Media) else p for p in event.parts))
     return _encode(event)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Iterable
 
 from msgspec import Struct, structs
@@ -111,7 +112,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
     cache_write_1h_tokens: int = 0
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(*map(int.__add__, structs.astuple(self), structs.astuple(other)))
+        return Usage(*map(operator.add, structs.astuple(self), structs.astuple(other)))
 
     @property
     def total_tokens(self) -> int:

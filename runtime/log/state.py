@@ -65,7 +65,7 @@ class KeptCall(Struct, frozen=True, gc=False):
 
 
 class State:
-    """Give `apply` each event in turn."""
+    """Give `apply` each event in turn. A message can also go straight to the `add_` method for its kind."""
 
     def __init__(self) -> None:
         self._created: SessionCreated | None = None
@@ -117,13 +117,11 @@ class State:
     def apply(self, event: Event) -> None:
         match event:
             case UserMessage():
-                self._add_user_message(event)
+                self.add_user_message(event)
             case AssistantMessage():
-                self._add_reply(event)
+                self.add_reply(event)
             case ToolResult():
-                answered = self.calls.pop(event.call_id, None)
-                if answered and event.keep:
-                    self.kept[answered.call.name] = KeptCall(answered.call, self.replied, event.seq)
+                self.add_result(event)
             case TurnStarted():
                 # What is carried over a fold can come before the start of the resumed turn that it belongs to.
                 own = {message.seq: message for message in self.asked if message.turn_id == event.turn_id}
@@ -166,9 +164,13 @@ class State:
             case CheckpointRecorded() | Rewound():
                 self.usage = event.session_usage
 
-    def _add_reply(self, reply: AssistantMessage) -> None:
-        calls = reply.calls
-        self.calls = {call.id: OpenCall(call, index) for index, call in enumerate(calls)} if calls else {}
+    def add_reply(self, reply: AssistantMessage) -> None:
+        self.calls = {}
+        index = 0
+        for part in reply.parts:
+            if isinstance(part, ToolCall):
+                self.calls[part.id] = OpenCall(part, index)
+                index += 1
         self.replied = reply.seq
         self.accepted = reply.asked_at or self.accepted
         if reply.usage is not NO_USAGE:
@@ -176,7 +178,12 @@ class State:
         if self.unheard and reply.finish != "interrupted":
             self.unheard = [steer for steer in self.unheard if steer.seq > (reply.asked_at or reply.seq)]
 
-    def _add_user_message(self, message: UserMessage) -> None:
+    def add_result(self, result: ToolResult) -> None:
+        answered = self.calls.pop(result.call_id, None)
+        if answered and result.keep:
+            self.kept[answered.call.name] = KeptCall(answered.call, self.replied, result.seq)
+
+    def add_user_message(self, message: UserMessage) -> None:
         match message.kind:
             case "request" | "context" | "steer":
                 if message.turn_id and (message.turn_id != self.turn_id or self.status != "completed"):

@@ -7,6 +7,7 @@ bytes is a free upper `bound`, and most decisions need no more than that. Text i
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -42,13 +43,20 @@ class Size(Struct, gc=False):
     guess: int  # Tokens for all that is not text.
     text_bytes: int
     bytes: int  # On the wire.
+    wide_bytes: int = 0  # Python holds text that is not ASCII once more, at up to four bytes a character.
     _counted: int = -1
 
-    @classmethod
-    def of(cls, texts: Sequence[str], guess: int = 0, other_bytes: int = 0) -> Size:
-        text_bytes = sum(map(count_bytes, texts))
+    @staticmethod
+    def of(texts: Sequence[str], guess: int = 0, other_bytes: int = 0) -> Size:
+        text_bytes = wide_bytes = 0
+        for text in texts:
+            if text.isascii():
+                text_bytes += len(text)
+            else:
+                text_bytes += count_bytes(text)
+                wide_bytes += sys.getsizeof(text)
         on_the_wire = text_bytes + text_bytes // _BYTES_PER_ESCAPE + other_bytes + _MESSAGE_BYTES
-        return cls(tuple(texts), guess, text_bytes, on_the_wire)
+        return Size(tuple(texts), guess, text_bytes, on_the_wire, wide_bytes)
 
     @property
     def bound(self) -> int:
@@ -71,11 +79,14 @@ class Size(Struct, gc=False):
 class Total:
     """A running sum of sizes. Adding one, and asking again, costs only what is new."""
 
-    __slots__ = ("_text_tokens", "_unsummed", "bytes", "guess", "text_bytes")
+    __slots__ = ("_text_tokens", "_unsummed", "bytes", "guess", "text_bytes", "wide_bytes")
 
     def __init__(self, sizes: Iterable[Size] = ()) -> None:
-        self.text_bytes = self.guess = self.bytes = self._text_tokens = 0
+        self.text_bytes = self.guess = self.bytes = self.wide_bytes = self._text_tokens = 0
         self._unsummed: list[Size] = []
+        self.extend(sizes)
+
+    def extend(self, sizes: Iterable[Size]) -> None:
         for size in sizes:
             self.add(size)
 
@@ -83,6 +94,7 @@ class Total:
         self.text_bytes += size.text_bytes
         self.guess += size.guess
         self.bytes += size.bytes
+        self.wide_bytes += size.wide_bytes
         self._unsummed.append(size)
 
     @property
@@ -104,25 +116,24 @@ class Total:
 
 def size_of(message: Message) -> Size:
     texts: list[str] = []
-    guess = _MESSAGE_TOKENS + _RESULT_TOKENS * isinstance(message, ToolResult)
+    guess = _MESSAGE_TOKENS + _RESULT_TOKENS if isinstance(message, ToolResult) else _MESSAGE_TOKENS
     other_bytes = thinking = 0
     for part in message.parts:
-        match part:
-            case Text():
-                texts.append(part.text)
-            case ToolCall():
-                texts += (part.name, part.arguments)
-                guess += _CALL_TOKENS
-            case Media():
-                pages = len(_PDF_PAGE.findall(part.data)) if part.media_type == "application/pdf" else 1
-                guess += _PAGE_TOKENS * max(pages, 1)
-                other_bytes += len(part.data) * 4 // 3  # As base64.
-            case Thinking():
-                thinking += count_bytes(part.text) // _THINKING_BYTES_PER_TOKEN + 1
-                other_bytes += len(part.data or part.text)
-            case Opaque():
-                guess += len(part.data) // _OPAQUE_BYTES_PER_TOKEN
-                other_bytes += len(part.data)
+        if isinstance(part, Text):
+            texts.append(part.text)
+        elif isinstance(part, ToolCall):
+            texts += (part.name, part.arguments)
+            guess += _CALL_TOKENS
+        elif isinstance(part, Media):
+            pages = len(_PDF_PAGE.findall(part.data)) if part.media_type == "application/pdf" else 1
+            guess += _PAGE_TOKENS * max(pages, 1)
+            other_bytes += len(part.data) * 4 // 3  # As base64.
+        elif isinstance(part, Thinking):
+            thinking += count_bytes(part.text) // _THINKING_BYTES_PER_TOKEN + 1
+            other_bytes += len(part.data or part.text)
+        elif isinstance(part, Opaque):
+            guess += len(part.data) // _OPAQUE_BYTES_PER_TOKEN
+            other_bytes += len(part.data)
     if thinking and isinstance(message, AssistantMessage):
         guess += max(thinking, message.usage.reasoning_tokens)
     return Size.of(texts, guess, other_bytes)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
+from itertools import filterfalse
 
 import msgspec
 from msgspec.structs import replace
 
+from foldline.runtime.log.chain import has_media
 from foldline.runtime.log.checkpoint import HistoryCompactCheckpoint
 from foldline.runtime.log.content import Content, Media, Text, ToolCall, ToolSpec
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
@@ -85,8 +87,10 @@ def show_result(result: ToolResult) -> ToolResult:
 
 
 def _filled(parts: tuple[Content, ...]) -> tuple[Content, ...]:
-    kept = tuple([part for part in parts if not is_blank(part)])
-    return parts if kept and len(kept) == len(parts) else kept or _NOTHING
+    for part in parts:
+        if is_blank(part):
+            return tuple(filterfalse(is_blank, parts)) or _NOTHING
+    return parts or _NOTHING
 
 
 def clipped(text: str, length: int, seq: int) -> str:
@@ -151,10 +155,6 @@ def withheld(message: Message, *, altogether: bool) -> Message:
     if altogether:
         return replace(message, parts=(marker,))
     return _without_media(message, "not shown, because the provider refused it")
-
-
-def has_media(message: Message) -> bool:
-    return any(isinstance(part, Media) for part in message.parts)
 
 
 def _without_media(message: UserMessage | ToolResult, why: str) -> Message:

@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foldline.runtime.log.checkpoint import HistoryCompactCheckpoint
-from foldline.runtime.log.content import Opaque, ReplyPart, Thinking, ToolCall, ToolSpec
+from foldline.runtime.log.content import Opaque, ReplyPart, Text, Thinking, ToolCall, ToolSpec
 from foldline.runtime.log.events import (
     AgentConfigured,
     AssistantMessage,
@@ -44,6 +44,7 @@ from . import render
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch  # The call ids that every provider takes.
 _MOST_BYTES_PER_TOKEN = 6  # A report of fewer tokens than this allows cannot be about the whole request.
+_OBJECT_BYTES = 450  # What Python's objects take around the text of one message.
 _STUB_ABOVE = 16_000  # Characters. A pruned result this long is not read again when its session is opened.
 
 
@@ -82,6 +83,8 @@ class View:
         self.instructions = ""
         self.tools: tuple[ToolSpec, ...] = ()
         self._keep_call_ids = keep_call_ids
+        self._shows_thinking = False
+        self._sizes_by_seq: dict[int, Size] = {}  # Of the messages that may have to survive a fold.
         self._call_ids: set[str] = set()
         self._shown_calls: list[ToolCall] = []  # Those of the latest reply.
         self._call_places: dict[str, int] = {}  # Their places, by the ids that they are shown with.
@@ -106,25 +109,24 @@ class View:
 
     def apply(self, event: Event) -> None:
         """Take in the next event. After a checkpoint or a rewind, the view must have been built for it."""
-        state = self.state
         self.head = event.seq
+        # Opening a session runs this for each of its messages, and a `match` would take as long as adding one does.
+        if isinstance(event, AssistantMessage):
+            self._add_reply(event)
+        elif isinstance(event, ToolResult):
+            self._add_result(event)
+        elif isinstance(event, UserMessage):
+            self._add_user_message(event)
+            return  # It knows which of the totals still hold.
+        else:
+            self._apply_record(event)
+        if self._totals:
+            self._totals = {}
+
+    def _apply_record(self, event: Event) -> None:
+        """Take in an event that is not a message."""
+        state = self.state
         match event:
-            case ToolResult():
-                self._add_result(event)
-                state.apply(event)
-            case AssistantMessage():
-                self._add_reply(event)
-                state.apply(event)
-            case UserMessage():
-                state.apply(event)
-                if state.system and event is state.system[0]:
-                    self._reset(event.seq, self.messages)  # It is shown as the instructions.
-                    return
-                size = self._insert(len(self.messages), render.show_user(event))
-                if event.kind in ("pin", "steer"):
-                    for total in self._totals.values():
-                        total.add(size)
-                    return
             case AgentConfigured() | LimitLearned() | Withheld():
                 origin, withheld = self.origin, state.withheld
                 state.apply(event)
@@ -148,8 +150,6 @@ class View:
                 self._reset(event.seq, self.messages)
             case _:
                 state.apply(event)
-        if self._totals:
-            self._totals = {}
 
     # Sizes
 
@@ -167,6 +167,10 @@ class View:
             return estimate
         added = sum([size.tokens() for size in self.sizes[self.anchor.count :]])
         return calibrate(estimate, self.anchor.tokens, estimate - added)
+
+    def memory(self) -> int:
+        """About how many bytes the view takes, with the request that its provider keeps encoded."""
+        return 2 * self.total.bytes + self.total.wide_bytes + _OBJECT_BYTES * len(self.messages)
 
     def lasting_size(self) -> Total:
         """Of the messages in `State.lasting`."""
@@ -236,17 +240,23 @@ class View:
         self._reset(seq, messages)
 
     def _reset(self, seq: int, messages: Sequence[Message]) -> None:
-        known = {id(message): size for message, size in zip(self.messages, self.sizes, strict=True)}
         self.reset_at, self.anchor = seq, None
         self.instructions, self.tools = self._setup()
         self.setup_size = size_of_setup(self.instructions, self.tools)
         self.total = Total([self.setup_size])
-        self.messages, self.sizes = [], []
         self._memo: dict[str, Any] = {}
-        self._sizes_by_seq: dict[int, Size] = {}  # Of the messages that may have to survive a fold.
         self._totals = {}
         if self.checkpoint and (native := self.checkpoint.native):
             self.total.add(Size.of((), native.tokens, len(native.data)))
+        if messages is self.messages and not self._shows_thinking:
+            self.total.extend(self.sizes)
+        else:
+            self._show(messages)
+
+    def _show(self, messages: Sequence[Message]) -> None:
+        """Show these messages, without their thinking, in place of the present ones. No text is counted twice."""
+        known = {id(message): size for message, size in zip(self.messages, self.sizes, strict=True)}
+        self.messages, self.sizes, self._sizes_by_seq, self._shows_thinking = [], [], {}, False
         for message in messages:
             if isinstance(message, AssistantMessage):
                 message = _without_thinking(message)
@@ -256,13 +266,27 @@ class View:
     # New messages
 
     def _insert(self, index: int, message: Message, size: Size | None = None) -> Size:
-        size = size or size_of(message)
+        if size is None:
+            size = size_of(message)
         self.messages.insert(index, message)
         self.sizes.insert(index, size)
         self.total.add(size)
         if isinstance(message, UserMessage) or (isinstance(message, ToolResult) and message.keep):
             self._sizes_by_seq[message.seq] = size
         return size
+
+    def _add_user_message(self, message: UserMessage) -> None:
+        state = self.state
+        state.add_user_message(message)
+        if state.system and message is state.system[0]:
+            self._reset(message.seq, self.messages)  # It is shown as the instructions.
+            return
+        size = self._insert(len(self.messages), render.show_user(message))
+        if message.kind in ("pin", "steer"):
+            for total in self._totals.values():
+                total.add(size)
+        elif self._totals:
+            self._totals = {}
 
     def _add_reply(self, reply: AssistantMessage) -> None:
         # What was logged while the reply streamed goes after it, because the reply did not see it.
@@ -274,30 +298,37 @@ class View:
             self._take_report(reply.usage.input_tokens, index)
 
         parts: list[ReplyPart] = []
-        calls: list[ToolCall] = []
+        calls = self._shown_calls = []
+        places = self._call_places = {}
         says_something = reply.finish == "pause"
         for part in reply.parts:
-            if isinstance(part, Thinking | Opaque):
-                # A loop that is not Foldline's has no provider's name, and gets back whatever it logged.
-                if since_reset and self.origin in (part.origin, ""):
-                    parts.append(part)
-            elif not is_blank(part):
-                if isinstance(part, ToolCall):
-                    calls.append(part := render.show_call(part, self._id_to_show(part.id, reply.seq, len(calls))))
-                parts.append(part)
+            if isinstance(part, Text):
+                if is_blank(part):
+                    continue
                 says_something = True
-        self._shown_calls = calls
-        self._call_places = {call.id: place for place, call in enumerate(calls)}
+            elif isinstance(part, ToolCall):
+                part = render.show_call(part, self._id_to_show(part.id, reply.seq, len(calls)))
+                places[part.id] = len(calls)
+                calls.append(part)
+                says_something = True
+            # A loop that is not Foldline's has no provider's name, and gets back whatever it logged.
+            elif since_reset and self.origin in (part.origin, ""):
+                self._shows_thinking = True
+            else:
+                continue
+            parts.append(part)
         if parts and says_something:
             if not index:
                 self._insert(0, render.OPENING)
             shown = tuple(parts)
             self._insert(index or 1, reply if shown == reply.parts else replace(reply, parts=shown))
+        self.state.add_reply(reply)
 
     def _take_report(self, tokens: int, count: int) -> None:
-        later = self.sizes[count:]
-        text_bytes = self.total.text_bytes - sum([size.text_bytes for size in later])
-        guess = self.total.guess - sum([size.guess for size in later])
+        text_bytes, guess = self.total.text_bytes, self.total.guess
+        for later in self.sizes[count:]:
+            text_bytes -= later.text_bytes
+            guess -= later.guess
         self.anchor = Anchor(tokens, count, text_bytes, guess)
         self.overstates |= tokens > text_bytes + guess + TEMPLATE_TOKENS
 
@@ -312,6 +343,7 @@ class View:
     def _add_result(self, result: ToolResult) -> None:
         if not (answered := self.state.calls.get(result.call_id)):
             return
+        self.state.add_result(result)
         # Results stand right after their reply, in the order of its calls, whatever order they came in.
         index = len(self.messages)
         while not isinstance(before := self.messages[index - 1], AssistantMessage):
@@ -319,7 +351,7 @@ class View:
                 break
             index -= 1
         call, shown = self._shown_calls[answered.index], render.show_result(result)
-        if (shown.call_id, shown.name) != (call.id, call.name):
+        if shown.call_id != call.id or shown.name != call.name:
             shown = replace(shown, call_id=call.id, name=call.name)
         size = self._insert(index, shown)
         if (result.clip or size.bytes > _STUB_ABOVE) and render.pruned(shown) is not shown:
