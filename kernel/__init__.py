@@ -4,6 +4,7 @@ from foldline.runtime.errors import CorruptLog, FoldlineError, ProviderError, Su
 from foldline.runtime.turn import PendingApproval, PendingResult, Turn
 
 from .agent import Agent
+from .calls.attach.session import AttachedSession, FoldOptions
 from .calls.turns import TurnStream
 from .compaction.summarizers import ExtractiveSummarizer, ModelSummarizer
 from .errors import (
@@ -28,6 +29,7 @@ from .tools.tool import Tool, ToolError, tool
 
 __all__ = [
     "Agent",
+    "AttachedSession",
     "Audit",
     "Blocked",
     "CallModel",
@@ -38,6 +40,7 @@ __all__ = [
     "ErrorReport",
     "EventRefused",
     "ExtractiveSummarizer",
+    "FoldOptions",
     "FoldlineError",
     "Hit",
     "HookContext",

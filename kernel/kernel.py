@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 import anyio
 from anyio import to_thread
 
+from foldline.runtime.compaction.policy import CompactionPolicy
 from foldline.runtime.compaction.summarizer import Summarizer
 from foldline.runtime.log.checkpoint import ContextCompactionOutcome
 from foldline.runtime.log.content import Usage, clean
@@ -20,11 +21,14 @@ from foldline.runtime.log.events import ApprovalAnswered, Event, Status
 from foldline.runtime.log.normalize import Imported, Prompt, mend_history, user_message
 from foldline.runtime.log.openai_chat import to_chat
 from foldline.runtime.log.rewind import remaining_events
+from foldline.runtime.provider import Limits
 from foldline.runtime.turn import Output, Turn
 from foldline.runtime.updates import Update
 
 from .agent import Agent
 from .calls import answers, control, erasing, subagents, turns
+from .calls.attach.formats import FormatName
+from .calls.attach.session import AttachedSession, ToolDefinition
 from .calls.host_task import HostTask
 from .calls.open_kernel import OpenKernel
 from .calls.turns import ResumeOptions, StartOptions, TurnOptions, TurnStream
@@ -275,6 +279,44 @@ class RuntimeKernel(Generic[Deps, Output]):
             The turn as it stands. To see the rest, `follow` the session after `turn.first_seq - 1`.
         """
         return await turns.start_turn(self._open, session_id, turns.turn_spec(self._open, prompt, options))
+
+    # A loop of your own
+
+    def attach(
+        self,
+        session_id: str,
+        *,
+        context_window: int,
+        summarizer: Summarizer | None = None,
+        policy: CompactionPolicy | None = None,
+        tools: Iterable[ToolDefinition] | None = None,
+        instructions: str | None = None,
+        max_output_tokens: int | None = None,
+        format: FormatName = "chat",
+    ) -> AttachedSession:
+        """Use a session from a loop that calls the model itself. The kernel's agent, and its hooks, play no part.
+
+        Args:
+            session_id: An id that you choose. The session is created by its first write.
+            context_window: The model's window. If the server says that it is smaller, the session learns that.
+            summarizer: Who writes summaries, such as `ModelSummarizer(provider)`. By default the ledger does.
+            policy: When to fold, and how far.
+            tools: Your tools, as your API takes them. They count towards each request's size.
+            instructions: The system prompt. By default it is the one that the session has.
+            max_output_tokens: The cap that you put on replies, so that as much room is kept for one.
+            format: The messages that go in and come out: OpenAI's `chat` or `responses`, or `anthropic`.
+
+        Returns:
+            The session, which is also an async context manager that gives itself.
+
+        Raises:
+            ValueError: A size is not above 0, or the format is unknown.
+            TypeError: Another argument is not of a kind that can be used.
+        """
+        limits = Limits(context_window, max_output_tokens)
+        session = AttachedSession(self._open, session_id, limits, policy or CompactionPolicy(), summarizer, format)
+        session.configure(instructions=instructions, tools=tools)
+        return session
 
     # Controlling a session, from any process
 

@@ -31,7 +31,7 @@ from foldline.runtime.log.redact import Eraser
 from foldline.runtime.log.state import OpenCall, State
 from foldline.runtime.view.view import View
 
-_MOST_LASTING = 0.75  # The share of the window that instructions, pins and unheard steering may take.
+MOST_LASTING = 0.75  # The share of the window that instructions, pins and unheard steering may take.
 
 
 async def standing_message(log: LogReader, message: UserMessage, setup: Setup | None, view: View) -> Sequence[Event]:
@@ -44,7 +44,7 @@ async def standing_message(log: LogReader, message: UserMessage, setup: Setup | 
     if setup:
         budget = Budget.of(setup.agent.policy, setup.limits, state.learned)
         fit = partial(check_fit, log.session_id, view, budget, setup.configuration(), [message])
-        await fit(view.lasting_size(), min(budget.ceiling, int(budget.window * _MOST_LASTING)))
+        await fit(view.lasting_size(), min(budget.ceiling, int(budget.window * MOST_LASTING)))
         if state.status == "running":
             await fit(view.standing_size(), budget.ceiling)
     return [replace(message, turn_id=state.turn_id) if steering and state.status != "completed" else message]
