@@ -46,13 +46,27 @@ async def test_the_coding_agent_mends_a_file_once_it_is_allowed_to(tmp_path, mon
     assert results == ['["sum.py"]', "../secret is outside the project.", "Done.", "Exit code 0\n5\n"]
 
 
-def test_the_support_agent_refunds_only_after_another_process_approves(tmp_path):
-    with FakeChat([call("refund", order_id="A100", dollars=80), "It is on its way."]) as fake:
-        command = EXAMPLES / "support_agent.py", "--base-url", fake.url, "ticket"
-        asked = run(*command, "It is broken", cwd=tmp_path)
+def test_the_support_agent_hides_an_address_hands_off_and_runs_an_edited_refund(tmp_path):
+    script = [
+        [call("find_order", "a", order_id="A100"), call("send_return_label", "b", order_id="A100")],
+        call("transfer_to_billing", "c"),
+        [call("find_order", "d", order_id="A100"), call("refund", "e", order_id="A100", dollars=80)],
+        "It is on its way.",
+    ]
+    with FakeChat(script) as fake:
+        command = EXAMPLES / "support_agent.py", "--base-url", fake.url
+        asked = run(*command, "ticket", "I am ann@example.com, and it is broken", cwd=tmp_path)
         assert "Refunded" not in asked
-        answered = run(*command, "--approve", asked.split()[-1], cwd=tmp_path)
-    assert answered == "Refunded $80 on A100.\nIt is on its way.\n"
+        answered = run(*command, "ticket", "--approve", asked.split()[-1], "--dollars", "50", cwd=tmp_path)
+    assert answered == "Refunded $50 on A100.\nIt is on its way.\n"
+    instructions = [request["messages"][0]["content"] for request in fake.requests]
+    assert instructions == ["You help customers with their orders."] * 2 + ["You settle refunds."] * 2
+
+    assert {path.name.partition("-")[0] for path in tmp_path.iterdir()} == {"support.db"}
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    for scrubbed in b"I am [email]", b'email\\":\\"[email]', b"ConnectionError: Could not deliver to [email]":
+        assert scrubbed in stored
+    assert b"ann@" not in stored and b"example.com" not in stored and "example.com" not in str(fake.requests)
 
 
 def test_the_web_app_streams_many_sessions_and_a_reader_can_rejoin():
