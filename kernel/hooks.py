@@ -21,7 +21,10 @@ from .tools.tool import ToolError, as_result
 from .user_code import call_user_code
 
 CallModel = Callable[[], Awaitable[AssistantMessage]]
+"""The `call` that `Hooks.around_model` is given. It asks the model, through any hooks further in."""
+
 CallTool = Callable[[], Awaitable[ToolResult]]
+"""The `call` that `Hooks.around_tool` is given. It runs the tool, through any hooks further in."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from .log.events import AssistantMessage, Message
 from .updates import Delta
 
 Emit = Callable[[Delta], None]
+"""Passes a `TextDelta`, a `ThinkingDelta` or a `TextReset` to the session's readers. It never waits."""
 
 
 class Limits(Struct, frozen=True, gc=False):

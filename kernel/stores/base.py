@@ -39,7 +39,8 @@ class Head(Struct, frozen=True, gc=False):
     digest: bytes
 
 
-EMPTY = Head(0, bytes(32))  # The head of a session that does not exist.
+EMPTY = Head(0, bytes(32))
+"""The head of a session that does not exist."""
 
 
 class Row(Struct, frozen=True, gc=False):

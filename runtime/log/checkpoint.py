@@ -19,6 +19,7 @@ class Coverage(Struct, frozen=True, gc=False):
 
     @property
     def event_count(self) -> int:
+        """How many events are covered."""
         return self.boundary
 
 
@@ -78,10 +79,12 @@ class HistoryCompactCheckpoint(Struct, frozen=True, omit_defaults=True):
 
     @property
     def version(self) -> int:
+        """2 for a summary, and 3 for a provider's native state."""
         return 3 if self.native else 2
 
     @property
     def source_digest(self) -> str:
+        """The hash chain's value at the last covered event, in hex."""
         return self.coverage.source_digest
 
     @property
