@@ -67,6 +67,8 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=2000)
     parser.add_argument("--sessions", type=int, default=50)
     parser.add_argument("--pause", type=float, default=8, help="seconds")
-    parser.add_argument("--meddle", nargs="*", choices=MEDDLING, default=[], help="what a fifth process keeps doing")
+    parser.add_argument(
+        "--meddle", nargs="*", choices=MEDDLING, default=MEDDLING, help="what a fifth process keeps doing"
+    )
     checks = "turn", "doubled", "interleaved", "steer", "rewind", "redact", "corrupt", "invalid", "unlogged", "error"
     soak.run(worker_soak, parser.parse_args(), checks)

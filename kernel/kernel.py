@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 import anyio
 from anyio import to_thread
+from msgspec.structs import replace
 
 from foldline.runtime.compaction.policy import CompactionPolicy
 from foldline.runtime.compaction.summarizer import Summarizer
@@ -55,7 +56,8 @@ T = TypeVar("T")
 class RuntimeKernel(Generic[Deps, Output]):
     """Runs sessions. Open one for the life of your program, with `async with` or with `open` and `aclose`.
 
-    Closing it stops running turns, which can be resumed later. It waits for folds, unless it was cancelled or failed.
+    Closing it stops running turns, with the reason `shutdown`, and they can be resumed later. It waits for folds,
+    unless it was cancelled or failed.
 
     Any method raises `InvalidCall` if the kernel is not open or an id is not valid, `StoreError` if the store fails,
     and `CorruptLog` if what it reads is damaged. One that writes raises `SessionBusy` if another process keeps the
@@ -230,6 +232,7 @@ class RuntimeKernel(Generic[Deps, Output]):
         Raises:
             InvalidCall: There is no turn to resume, or a keyword that it needs is missing.
             NotFound: There is no such session.
+            SessionBusy: Another process is running the turn.
             TurnFailed: As for `process_turn`.
         """
         return await turns.run_turn(self._open, session_id, turns.turn_spec(self._open, None, options))
@@ -338,19 +341,21 @@ class RuntimeKernel(Generic[Deps, Output]):
         """
         return control.following(self._open, session_id, after, forever)
 
-    async def steer(self, session_id: str, text: str) -> None:
+    async def steer(self, session_id: str, text: str, *, steer_id: str | None = None) -> None:
         """Log a message that the running turn hears at its next step. With no turn running, the next one hears it.
 
         Args:
             session_id: The session.
             text: The message. It is durable when this returns.
+            steer_id: An id for the message. A second call with the same id does nothing.
 
         Raises:
             NotFound: There is no such session.
             Blocked: A hook refused it.
             ContextBudgetExhausted: It would leave no room for a request.
         """
-        await control.say(self._open, session_id, user_message(text, "steer"))
+        delivery_id = "" if steer_id is None else check_id(steer_id, "steer id")
+        await control.say(self._open, session_id, replace(user_message(text, "steer"), delivery_id=delivery_id))
 
     async def stop(self, session_id: str) -> bool:
         """End the session's running turn, and the fold beside it, and wait until they have ended.
@@ -472,12 +477,12 @@ class RuntimeKernel(Generic[Deps, Output]):
 
     # Reading
 
-    async def read_turn(self, session_id: str, turn_id: str) -> Turn[Output]:
+    async def read_turn(self, session_id: str, turn_id: str | None = None) -> Turn[Output]:
         """A turn as it stands, or a fold by hand.
 
         Args:
             session_id: The session.
-            turn_id: The turn.
+            turn_id: The turn. By default it is the latest one that has not been taken back.
 
         Returns:
             The turn. Its status is `interrupted` if its process has died.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foldline.kernel.agent import Agent
 from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall, NotFound, TurnFailed, describe
 from foldline.kernel.history.reader import LogReader
-from foldline.kernel.history.replay import load_turn, load_view, turn_marks
+from foldline.kernel.history.replay import latest_turn_id, load_turn, load_view, turn_marks
 from foldline.kernel.ids import check_id, new_id
 from foldline.kernel.ports import TurnSpec
 from foldline.kernel.session.actor import Actor
@@ -180,8 +180,10 @@ def _with_output(turn: Turn[Any], output_type: object) -> Turn[Any]:
     return turn
 
 
-async def read_turn(kernel: OpenKernel, session_id: str, turn_id: str) -> Turn[Any]:
+async def read_turn(kernel: OpenKernel, session_id: str, turn_id: str | None) -> Turn[Any]:
     log, agent = kernel.log(session_id), kernel.default_agent()
+    if turn_id is None and not (turn_id := await latest_turn_id(log)):
+        raise NotFound(f"Session {session_id!r} has had no turn.")
     while True:
         head = await log.existing_head()
         if not (marks := await turn_marks(log, check_id(turn_id, "turn id"), head.count, even_taken_back=True)):

@@ -176,6 +176,17 @@ async def turn_marks(log: LogReader, turn_id: str, last: int, *, even_taken_back
     return [seq for seq in marks if seq in latest]
 
 
+async def latest_turn_id(log: LogReader) -> str:
+    """Of the latest turn that has not been taken back. It is read from the end, and is empty if there is none."""
+    last = (await log.existing_head()).count
+    for start, end in reversed(remaining_ranges(1, last, await log.taken_back(last))):
+        for upto in range(end, start - 1, -_SHORT_TURN):
+            for event in reversed(await log.read(max(upto - _SHORT_TURN + 1, start), upto)):
+                if isinstance(event, TurnStarted):
+                    return event.turn_id
+    return ""
+
+
 async def load_turn(log: LogReader, turn_id: str, marks: Sequence[int], last: int) -> Turn[Any]:
     """The turn that has these `turn_marks`, as its events up to `last` leave it. With no end, it is `running`."""
     turn: Turn[Any] = Turn(log.session_id, turn_id)

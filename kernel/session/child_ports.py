@@ -16,7 +16,7 @@ from foldline.kernel.setup import AnyAgent, Setup
 from foldline.kernel.tools.context import CallContext
 from foldline.runtime.log.events import Event, UsageRecorded, UserMessage
 from foldline.runtime.turn import Turn
-from foldline.runtime.updates import FoldStarted, TextDelta, TextReset, Update
+from foldline.runtime.updates import FoldStarted, TextDelta, TextReset, ThinkingDelta, Update
 from foldline.runtime.view.view import View
 
 from .core import Core
@@ -65,8 +65,10 @@ class RunnerPort(ReadingPort):
     def publish(self, update: Update) -> None:
         if isinstance(update, TextDelta):
             self._job.reply.text.append(update.text)
+        elif isinstance(update, ThinkingDelta):
+            self._job.reply.thinking.append(update.text)
         elif isinstance(update, TextReset):
-            self._job.reply.text.clear()
+            self._job.reply.clear()
         if self._core.running is self._job:  # A tool that was abandoned may report long after its turn.
             self._core.publish(update)
 

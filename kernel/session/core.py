@@ -134,7 +134,7 @@ class Core:
                 if isinstance(event, TurnStarted):
                     job.started_at, self.running = event.seq, job
                 elif isinstance(event, AssistantMessage):
-                    job.reply.text.clear()
+                    job.reply.clear()
             if isinstance(event, TurnEnded):
                 fields = {"session_id": self.session_id, "turn_id": event.turn_id, "status": event.status}
                 tracing.log(logging.INFO, "turn_ended", **fields)

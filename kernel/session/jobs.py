@@ -34,6 +34,11 @@ class ReplyInProgress:
     asked_at: int = 0
     keep_if_stopped: bool = False
     text: list[str] = field(default_factory=list)
+    thinking: list[str] = field(default_factory=list)
+
+    def clear(self) -> None:
+        self.text.clear()
+        self.thinking.clear()
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -115,7 +115,7 @@ class TurnQueue:
     def _ending_for(self, job: TurnJob, outcome: Ending | Crashed | Stopped) -> Ending:
         match outcome:
             case Stopped():
-                return Ending("stopped")
+                return Ending("stopped", "shutdown" if self._core.host.is_closing else "")
             case Crashed(error):
                 job.error = error
                 if job.started_at or not isinstance(error, Blocked | InvalidCall | NotFound | SessionBusy):

@@ -161,7 +161,8 @@ async def plan_history_compaction(
     budget = Budget.of(policy, Limits(context_window or DEFAULT_WINDOW))
     if not context_window:
         token_budget = min(token_budget or _USUAL_TOKEN_BUDGET, before // 2)
-    clipped = history.with_clips(previous, budget if context_window else None, last)
+    may_cover_all = phase == "standalone" and last == len(events)  # Then no large result has to stay.
+    clipped = previous if may_cover_all else history.with_clips(previous, budget if context_window else None, last)
     view = history.view(clipped)
 
     checkpoint, reason, detail = clipped, None, ""

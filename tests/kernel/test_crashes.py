@@ -11,7 +11,7 @@ import pytest
 from foldline.kernel import InvalidCall, NotFound, RuntimeKernel, SessionBusy
 from foldline.kernel.session import core
 from foldline.runtime import ToolResult, TurnEnded
-from support.crashes import clerk, processes, runs, start, survives
+from support.crashes import clerk, processes, router, runs, start, survives
 from support.postgres import server_programs
 from support.stores import *  # noqa: F403
 
@@ -155,6 +155,28 @@ async def test_a_crash_at_any_moment_after_an_approval_never_runs_the_call_twice
     assert seen == {(1, False), (1, True), (0, True)}
 
 
+async def test_a_crash_at_any_moment_keeps_the_order_of_calls_the_hooks_the_hand_off_and_the_external_result(
+    spec, trace
+):
+    seen = set()
+    async with RuntimeKernel(router(trace), store=spec) as kernel:
+        for moment in count(2):
+            session = f"s{moment}"
+            trace.write_text("")
+            calls = [("process_turn", session, "Go SECRET"), ("submit_result", session, "l", "Oslo SECRET")]
+            survived = survives(spec, trace, calls, moment, router)
+            for asked in (turn := await kernel.resume_turn(session)).pending_results:
+                await kernel.submit_result(session, asked.call_id, "Oslo SECRET")
+                turn = await kernel.resume_turn(session)
+            assert (turn.status, turn.text) == ("completed", "Oslo -")
+            assert "SECRET" not in str(await kernel.read_events(session))
+            await kernel.verify_session(session)
+            seen.add(tuple(runs(trace)))
+            if survived:
+                break
+    assert seen == {("charge", "ship"), ("ship",), ("charge",)}  # A call that may have begun is never begun again.
+
+
 async def test_a_commit_torn_by_a_crash_is_dropped_whole(path, trace):
     assert not survives(path, trace, [("process_turn", "s", "First"), ("process_turn", "s", "東京" * 50)], die_at=6)
     wal = Path(f"{path}-wal")
@@ -186,6 +208,7 @@ def test_a_worker_killed_at_random_moments_loses_and_repeats_nothing(store):
     assert table["turns interrupted"] and table["events acknowledged"]
 
 
+@pytest.mark.slow
 def test_the_soak_notices_a_worker_that_loses_and_repeats_things():
     code, table = soak("kill_soak", "--store=sqlite", "--kills=12", "--sabotage")
     assert code == 1
@@ -194,6 +217,13 @@ def test_the_soak_notices_a_worker_that_loses_and_repeats_things():
 
 
 def test_four_workers_share_sessions_while_one_is_killed():
-    code, table = soak("worker_soak", "--store=sqlite", "--turns=100", "--sessions=8", "--pause=0")
+    code, table = soak("worker_soak", "--store=sqlite", "--turns=100", "--sessions=8", "--pause=0", "--meddle")
     assert code == 0, table
     assert table["turns acknowledged"] >= 96
+
+
+@pytest.mark.slow
+def test_four_workers_lose_nothing_else_while_a_fifth_stops_steers_rewinds_and_redacts():
+    code, table = soak("worker_soak", "--store=sqlite", "--turns=200", "--sessions=8", "--pause=0")
+    assert code == 0, table
+    assert table["turns acknowledged"] >= 150

@@ -13,10 +13,11 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from foldline.kernel import Agent, ContextBudgetExhausted, RuntimeKernel, tool
+from foldline.kernel import Agent, ContextBudgetExhausted, Hooks, RuntimeKernel, tool
 from foldline.runtime import (
     AssistantMessage,
     CompactionPolicy,
+    Message,
     ProviderError,
     Text,
     Thinking,
@@ -25,9 +26,10 @@ from foldline.runtime import (
     UserMessage,
 )
 from support.model import SUMMARY, Model, call, idle, logged, read, words
-from support.promises import check_requests
+from support.promises import check_requests, contents
 
-INSTRUCTIONS = "Follow the rules."
+INSTRUCTIONS = {"first": "Follow the rules.", "second": "Mind the money."}
+SECRET = "<secret>"
 SUMMARIES = {
     "good": lambda request: SUMMARY,
     "slow": lambda request: later(SUMMARY),
@@ -40,9 +42,11 @@ SUMMARIES = {
     "too long": lambda request: f"{SUMMARY} {words(20_000)}",
     "calls": lambda request: call("pay", number=-1),
 }
-WINDOWS = st.sampled_from([2000, 4000, 16_000])
+WINDOWS = st.sampled_from([2500, 4000, 16_000])
 SIZES = st.sampled_from([1, 60, 500, 1200])
-ACTIONS = st.sampled_from([1, 300, 1500, 30_000, "fail", "pay", "steer", "pin", "fold", "stop"])
+ACTIONS = st.sampled_from(
+    [1, 300, 1500, 30_000, "fail", "pay", "steer", "pin", "fold", "stop", "ask", "hand off", "plan", "leak"]
+)
 STEPS = st.lists(st.tuples(SIZES, st.lists(ACTIONS, min_size=1, max_size=3)), max_size=5)
 
 
@@ -50,6 +54,29 @@ async def later(reply):
     for _ in range(300):
         await anyio.lowlevel.checkpoint()
     return reply
+
+
+async def make_event():
+    return anyio.Event()
+
+
+class Scrub(Hooks):
+    async def on_input(self, context, text):
+        return text.removesuffix(SECRET)
+
+    async def around_model(self, context, request, call):
+        return (await call()).map_text(lambda text: text.removesuffix(SECRET))
+
+    async def around_tool(self, context, tool_call, call):
+        return (await call()).map_text(lambda text: text.removesuffix(SECRET))
+
+
+def ask():
+    raise AssertionError("An external tool never runs here.")
+
+
+def plan(number: int):
+    return f"plan {number}"
 
 
 class Sessions(RuleBasedStateMachine):
@@ -66,6 +93,7 @@ class Sessions(RuleBasedStateMachine):
         self.session, self.summary, self.plan, self.turn = "s", "good", [], None
         self.pins, self.standing, self.accepted, self.known = {}, [], [], []
         self.requests, self.approved, self.paid, self.models, self.broken = {}, set(), [], [], []
+        self.turns, self.leaks, self.redacted_at = [], [], 0
         self.change_model(window)
         self.restart()
 
@@ -75,53 +103,63 @@ class Sessions(RuleBasedStateMachine):
     def reply(self, request):
         """Instructions, pins, and this turn's request and steering are there, each once."""
         texts = [message.text.removeprefix("Standing rule:\n") for message in request.messages]
-        if request.instructions != INSTRUCTIONS or any(texts.count(t) != 1 for t in self.due):
+        if request.instructions not in INSTRUCTIONS.values() or any(texts.count(t) != 1 for t in self.due):
             self.broken.append((self.due, texts))
         number = next(self.serial)
         self.requests[f"reply {number}"] = request
         size, actions = self.plan.pop(0) if self.plan else (60, [])
-        calls = [self.call_for(action) for action in actions]
-        return [Thinking(f"reply {number}"), words(size, number), *calls]
+        calls = [self.call_for(action, request) for action in actions]
+        return [Thinking(f"reply {number}"), words(size, number) + SECRET, *calls]
 
     @property
     def due(self):
         return [*self.pins.values(), *self.standing]
 
-    def call_for(self, action):
-        if action == "pay":
-            return call("pay", number=next(self.serial))
+    def call_for(self, action, request):
+        if action in ("pay", "plan"):
+            return call(action, number=next(self.serial))
+        if action in ("ask", "hand off"):
+            return call("ask" if action == "ask" else next(t.name for t in request.tools if "transfer" in t.name))
         return call("read", tokens=action) if isinstance(action, int) else call("act", action=action)
 
     async def act(self, action: str):
+        if action == "wait":
+            self.waiting.set()
+            await anyio.sleep_forever()
         with anyio.CancelScope(shield=True):
             match action:
                 case "steer" | "pin":
                     await self.say(action)
+                case "leak":
+                    self.leaks.append(f"key-{next(self.serial)}-leaked")
+                    return self.leaks[-1]
                 case "fold":
                     await self.kernel.compact_session(self.session)
                 case "stop":
                     await self.kernel.stop(self.session)
                 case _:
-                    raise OSError(action)
+                    raise OSError(action + SECRET)
+        return None
 
     async def pay(self, number: int):
         self.paid.append(number)
 
     async def say(self, kind):
         text = f"{kind} {next(self.serial)} {words(20)}"
+        kernel = self.other if len(text) % 2 else self.kernel
         with suppress(ContextBudgetExhausted):
             if kind == "steer":
-                await self.kernel.steer(self.session, text)
+                await kernel.steer(self.session, text + SECRET)
                 self.standing.append(text)
             elif len(self.pins) < 3:
-                self.pins[await self.kernel.pin(self.session, text)] = text
+                self.pins[await kernel.pin(self.session, text + SECRET)] = text
             else:
                 return
             self.accepted.append(text)
 
     def ended(self, turn):
         self.turn = turn
-        assert turn.status in ("completed", "stopped", "awaiting_approval")
+        assert turn.status in ("completed", "stopped", "awaiting_approval", "awaiting_result", "limit_reached")
         if turn.status == "completed":
             self.standing = []
 
@@ -129,8 +167,44 @@ class Sessions(RuleBasedStateMachine):
     def take_turn(self, size, steps):
         prompt = f"request {next(self.serial)} {words(min(size, 500))}"
         self.plan, self.standing = list(steps), [prompt]
-        self.ended(self.run(self.kernel.process_turn, self.session, prompt, agent=self.agent))
+        self.ended(self.run(self.kernel.process_turn, self.session, prompt + SECRET, agent=self.agent))
         self.accepted.append(prompt)
+        self.turns.append(self.turn)
+
+    @rule(steer=st.booleans())
+    def stop_from_elsewhere(self, steer):
+        prompt = f"request {next(self.serial)}"
+        self.plan, self.standing, self.waiting = [(1, ["wait"])], [prompt], self.run(make_event)
+        turn = self.run(self.kernel.start_turn, self.session, prompt, agent=self.agent)
+        self.run(self.waiting.wait)
+        if steer:
+            self.run(self.say, "steer")
+        assert self.run(self.other.stop, self.session)
+        self.accepted.append(prompt)
+        self.ended(self.run(self.other.read_turn, self.session, turn.turn_id))
+        assert self.turn.status == "stopped"
+
+    @precondition(lambda self: self.turns)
+    @rule(back=st.integers(1, 3))
+    def rewind(self, back):
+        turn, self.turns = self.turns[-back:][0], self.turns[:-back]
+        self.run(self.other.rewind, self.session, turn.turn_id)
+        after = self.run(self.kernel.read_context, self.session)
+        if turn.first_seq > 1:
+            assert contents(after) == contents(self.run(self.kernel.read_context, self.session, turn.first_seq - 1))
+        self.pins, self.standing, self.turn = {pin.seq: pin.text for pin in after.pins}, [], None
+
+    @precondition(lambda self: self.leaks)
+    @rule()
+    def redact(self):
+        self.run(self.audit)
+        leak, before = self.leaks.pop(), self.known
+        self.run(self.other.redact, self.session, leak)
+        self.known = self.run(self.kernel.read_events, self.session)
+        self.redacted_at = len(self.known)
+        assert leak not in str(self.known)
+        texts = [[e.text for e in log if isinstance(e, Message)] for log in (before, self.known)]
+        assert [text.replace(leak, "[redacted]") for text in texts[0]] == texts[1], "Nothing else is lost."
 
     @precondition(lambda self: self.turn and self.turn.status != "completed")
     @rule(approve=st.booleans())
@@ -138,6 +212,8 @@ class Sessions(RuleBasedStateMachine):
         for asked in self.turn.pending_approvals:
             self.approved |= {asked.arguments["number"]} if approve else set()
             self.run(self.kernel.approve if approve else self.kernel.deny, self.session, asked.call_id)
+        for asked in self.turn.pending_results:
+            self.run(self.other.submit_result, self.session, asked.call_id, f"answered{SECRET}")
         self.ended(self.run(self.kernel.resume_turn, self.session, agent=self.agent))
 
     @precondition(lambda self: self.turn)
@@ -163,13 +239,16 @@ class Sessions(RuleBasedStateMachine):
     def change_model(self, window):
         model = Model(self.reply, window, name=f"m{window}", summary=lambda r: SUMMARIES[self.summary](r))
         self.models.append(model)
-        self.agent = Agent(model, INSTRUCTIONS, [read, self.act, tool(self.pay, needs_approval=True)], self.policy)
+        tools = [read, self.act, tool(self.pay, needs_approval=True), tool(ask, external=True)]
+        make = partial(Agent, model, tools=[*tools, tool(plan, keep_latest=True)], policy=self.policy)
+        second = make(instructions=INSTRUCTIONS["second"], name="second", handoffs=[lambda: self.agent])
+        self.agent = make(instructions=INSTRUCTIONS["first"], name="first", handoffs=[second], hooks=[Scrub()])
 
     @rule()
     def restart(self):
         self.live.close()
-        kernel = RuntimeKernel(self.agent, store=f"{self.folder}/db")
-        self.kernel = self.live.enter_context(self.portal.wrap_async_context_manager(kernel))
+        kernels = (RuntimeKernel(self.agent, store=f"{self.folder}/db") for _ in range(2))
+        self.kernel, self.other = (self.live.enter_context(self.portal.wrap_async_context_manager(k)) for k in kernels)
 
     @precondition(lambda self: self.turn)
     @rule()
@@ -181,6 +260,7 @@ class Sessions(RuleBasedStateMachine):
         self.accepted, self.standing = ([t for t in texts if t in kept] for texts in (self.accepted, self.standing))
         self.pins = {pin.seq: pin.text for pin in self.run(self.kernel.read_context, self.session).pins}
         self.known, self.turn = self.known[:at], None
+        self.turns = []
         self.run(self.kernel.delete_session, source)
 
     async def audit(self):
@@ -193,8 +273,13 @@ class Sessions(RuleBasedStateMachine):
         assert all(said.count(text) == 1 for text in self.accepted), "Nothing is lost or doubled."
         assert all(e.text == words(len(e.text.split())) for e in events if isinstance(e, ToolResult) and e.clip)
         assert not any(isinstance(event, TurnEnded) and event.status == "running" for event in events)
-        replies = [event for event in events if isinstance(event, AssistantMessage)]
-        await check_requests(kernel, session, [self.requests[reply.parts[0].text] for reply in replies])
+        assert SECRET not in str(events), "Hooks run before anything is logged."
+        replies = [event for event in events[self.redacted_at :] if isinstance(event, AssistantMessage)]
+        requests = [self.requests[reply.parts[0].text] for reply in replies]
+        await check_requests(kernel, session, requests, after=self.redacted_at)
+        for reply, request in zip(replies, requests, strict=True):
+            in_charge = (await kernel.read_context(session, reply.asked_at)).handed_to or "first"
+            assert request.instructions == INSTRUCTIONS[in_charge], "The session stays with the agent that it went to."
         if events:
             await kernel.verify_session(session)
 

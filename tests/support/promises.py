@@ -32,10 +32,10 @@ def extends(later, earlier):
     return contents(later)[: len(contents(earlier))] == contents(earlier)
 
 
-async def check_requests(kernel, session, requests):
-    """`requests` are those that the log's replies answered, in order."""
+async def check_requests(kernel, session, requests, after=0):
+    """`requests` are those that the log's replies answered, in order, from the event `after` on."""
     events = await kernel.read_events(session)
-    places = [event.asked_at for event in events if isinstance(event, AssistantMessage) and event.asked_at]
+    places = [event.asked_at for event in events[after:] if isinstance(event, AssistantMessage) and event.asked_at]
     assert len(places) == len(requests)
     for index, (at, request) in enumerate(zip(places, requests, strict=True)):
         assert contents(await kernel.read_context(session, at)) == contents(request), "The view is the log's."

@@ -23,6 +23,7 @@ async def test_the_view_goes_back_and_the_log_and_the_usage_stay(index, spec):
         assert (await one.read_events("s"))[:-1] == events and await one.read_usage("s") == usage
         assert (await one.read_session("s")).status == ("completed" if index else "")
         assert await one.read_turn("s", turns[index].turn_id) == turns[index]
+        assert not index or await one.read_turn("s") == turns[index - 1]
         await one.process_turn("s", "edited")
         kept = ["one", "OK", "two", "OK"][: index * 2]
         assert [m["content"] for m in await one.export_messages("s")] == [*kept, "edited", "OK"] == await texts(one)

@@ -209,7 +209,8 @@ async def test_a_kernel_can_be_opened_and_closed_from_different_tasks(tmp_path):
         async with anyio.create_task_group() as group:
             group.start_soon(method)
     async with kernel:
-        assert (await kernel.read_session("s")).status == "stopped"
+        turn = await kernel.read_turn("s")
+        assert (turn.status, turn.reason) == ("stopped", "shutdown")
         for method in kernel.open, kernel.aclose:
             with pytest.raises(InvalidCall):
                 await method()

@@ -1,9 +1,14 @@
+import re
+
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from foldline.kernel import ExtractiveSummarizer
 from foldline.runtime import (
     AssistantMessage,
     CompactionPolicy,
+    HistoryCompactCheckpoint,
     Text,
     ToolSpec,
     Usage,
@@ -12,12 +17,20 @@ from foldline.runtime import (
     count_tokens,
     estimate_next_request_tokens,
     exceeds_high_water,
+    from_chat,
     plan_history_compaction,
+    to_chat,
 )
 from support.history import asks, says, uses
 from support.model import broken, words
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"  # The functions start no task, so the event loop makes no difference.
+
 
 EARLIER = [asks("first " + words(500)), says(words(500, 1))]
 REQUEST = asks("the current request")
@@ -125,3 +138,60 @@ def test_the_high_mark_is_a_share_or_a_number_of_tokens():
     assert exceeds_high_water(1001, 8000, CompactionPolicy(high_water=1000))
     with pytest.raises(ValueError, match="low_water"):
         CompactionPolicy(low_water=0)
+
+
+SYSTEM = [{"role": "system", "content": "Answer in French."}, {"role": "developer", "content": "Never guess."}]
+
+
+async def own_loop(window, turns, result_tokens=0, **options):
+    """Follows the documented loop, and yields each request."""
+    log, checkpoint = from_chat(SYSTEM), None
+    for number in range(turns):
+        request = asks(f"Request {number}.")
+        for step in [request], uses("read", words(result_tokens or 200, number)):
+            log += step
+            view = apply_history_compact(log, checkpoint).events
+            if exceeds_high_water(estimate_next_request_tokens(view), window):
+                phase = "pre_turn" if step == [request] else "mid_turn"
+                plan = await plan_history_compaction(
+                    log, phase=phase, head_anchor=request, previous=checkpoint, **options
+                )
+                view, checkpoint = plan.events, plan.checkpoint or checkpoint
+                checkpoint = msgspec.json.decode(msgspec.json.encode(checkpoint), type=HistoryCompactCheckpoint)
+                assert apply_history_compact(log, checkpoint).events == view
+            assert request in view and estimate_next_request_tokens(view) < window
+            yield view, checkpoint
+        log += [says(words(150, number))]
+
+
+@pytest.mark.parametrize("told", [{}, {"context_window": 4000}], ids=["no window", "window"])
+@pytest.mark.parametrize("result_tokens", [0, 6000])
+async def test_an_own_loop_keeps_its_system_messages_and_its_ledgers_order_and_fits(told, result_tokens):
+    folds = set()
+    async for view, checkpoint in own_loop(4000, 40, result_tokens, summarize=ExtractiveSummarizer(), **told):
+        assert to_chat(view)[:2] == SYSTEM
+        folds.add(checkpoint and checkpoint.coverage.boundary)
+    numbered = [(int(seq), int(n)) for seq, n in re.findall(r"#(\d+) Request (\d+)\.", checkpoint.summary)]
+    assert len(folds) >= 4 and len(numbered) >= 10
+    assert numbered == sorted(numbered) and all(seq == 3 + 4 * number for seq, number in numbered)
+
+
+async def test_with_a_window_old_results_are_pruned_and_a_failing_summarizer_strands_nothing():
+    checkpoints = [
+        checkpoint async for _, checkpoint in own_loop(16_000, 70, 1500, summarize=broken, context_window=16_000)
+    ]
+    assert any(each and each.trimming.pruned_through and not each.coverage.boundary for each in checkpoints)
+    assert checkpoints[-1].degraded
+
+
+async def test_a_call_that_was_never_answered_is_closed_and_does_not_block_a_fold():
+    history = [asks("Go"), uses("read")[0], *EARLIER, REQUEST]
+    assert "outcome unknown" in to_chat(apply_history_compact(history, None).events)[2]["content"]
+    plan = await plan_history_compaction(history, summarize=summarize, phase="pre_turn", head_anchor=REQUEST)
+    assert plan.events[1:] == [REQUEST]
+
+
+def test_a_checkpoint_made_by_hand_keeps_the_system_message_too():
+    history = from_chat(SYSTEM) + EARLIER
+    view = apply_history_compact(history, build_history_compact_checkpoint(history, "So far.")).events
+    assert to_chat(view)[:2] == SYSTEM and len(view) == 3
