@@ -17,7 +17,6 @@ from foldline.runtime.log import anthropic_messages, openai_chat, openai_respons
 from foldline.runtime.log.content import Media, Text, ToolSpec, Usage
 from foldline.runtime.log.events import AssistantMessage, Event, Finish, Message, ToolResult, UserMessage
 from foldline.runtime.log.foreign import Json, as_text, counts, plain
-from foldline.runtime.log.shapes import SHAPES
 
 FormatName = Literal["chat", "responses", "anthropic"]
 
@@ -96,24 +95,24 @@ def _function(tool: ToolSpec, schema_key: str = "parameters") -> Json:
 
 
 def _chat_request(messages: Sequence[Message]) -> list[Json]:
-    written = openai_chat.to_chat(_fit_for_chat(messages))
+    """Many servers take only a string as a result, and OpenAI refuses the empty list of calls that some send."""
+    written = openai_chat.to_chat(_with_media_after_results(messages))
     for message in written:
+        if message["role"] == "tool" and isinstance(blocks := message.get("content"), list):
+            message["content"] = "\n".join(block.get("text", "") for block in blocks)
         if not message.get("tool_calls", True):
-            del message["tool_calls"]  # Some servers send an empty list, which OpenAI refuses.
+            del message["tool_calls"]
     return written
 
 
-def _fit_for_chat(messages: Sequence[Message]) -> Iterator[Message]:
-    """A result is one text, unless the loop itself wrote it otherwise. Its media follows as the user's."""
+def _with_media_after_results(messages: Sequence[Message]) -> Iterator[Message]:
     for message in messages:
-        is_own = openai_chat.ORIGIN in (message.extra or {}).get(SHAPES, ())
-        if not isinstance(message, ToolResult) or is_own:
-            yield message
-            continue
-        media = [part for part in message.parts if isinstance(part, Media)]
-        yield replace(message, parts=(Text(message.text or "(The result follows.)"),))
-        if media:  # `to_chat` puts this after the last of the reply's results.
+        if isinstance(message, ToolResult) and (media := [part for part in message.parts if isinstance(part, Media)]):
+            yield replace(message, parts=(Text(message.text or "(The result follows.)"),))
+            # `to_chat` puts this after the last of the reply's results.
             yield UserMessage((Text(f"From the result of {message.call_id}:"), *media), "notice")
+        else:
+            yield message
 
 
 def _anthropic_request(messages: Sequence[Message]) -> list[Json]:

@@ -46,17 +46,17 @@ async def events_for(
     if state.status in ("awaiting_approval", "awaiting_result") and not isinstance(messages[0], ToolResult):
         events += [event for event in supersede(state) if not isinstance(event, ToolResult)]
 
-    turn, calls = _Turn(view, budget), len(state.calls)
+    turn, reply = _Turn(view, budget), _latest_reply(view)
     for message in paired:
         match message:
             case AssistantMessage():
                 # With no prepared request to go by, the reply is taken to have seen all that comes before it.
                 is_prepared = asked_at is not None and message is paired[0]
                 message = replace(message, asked_at=asked_at if is_prepared else view.head + len(events))
-                calls = len(message.calls)
-                turn.hear(message)
+                turn.hear(reply := message)
             case ToolResult():
-                message = await clipped(message, port, budget, max(calls, _calls_in_latest_reply(view), 1))
+                # A reply's results share their room, even if they are appended one at a time.
+                message = await clipped(message, port, budget, len(reply.calls) if reply else 1)
             case UserMessage(kind="request"):
                 await turn.ask(message)
         events.append(replace(message, turn_id=turn.id))
@@ -73,8 +73,7 @@ class _Turn:
         self._room = int(budget.usable * _MOST_STANDING)
         self.requests = [message for message in state.asked if message.turn_id != state.turn_id]
         self.id = self.requests[-1].turn_id if self.requests else ""
-        last = view.messages[-1] if view.messages else None
-        self._is_over = not self.id or (isinstance(last, AssistantMessage) and not last.calls)
+        self._is_over = not self.requests or _is_answered(self.requests[-1], view)
         self.has_new_request = False  # One that is being appended now, and that no reply follows.
 
     def hear(self, reply: AssistantMessage) -> None:
@@ -95,15 +94,20 @@ class _Turn:
         return total.tokens() <= self._room
 
 
+def _is_answered(request: UserMessage, view: View) -> bool:
+    """If a fold has covered all the replies to it, it is taken to be."""
+    reply = _latest_reply(view)
+    if reply and reply.seq > request.seq:
+        return not reply.calls
+    return view.checkpoint is not None and view.checkpoint.coverage.boundary > request.seq
+
+
+def _latest_reply(view: View) -> AssistantMessage | None:
+    return next((each for each in reversed(view.messages) if isinstance(each, AssistantMessage)), None)
+
+
 def _is_system(message: Message) -> bool:
     return isinstance(message, UserMessage) and message.kind == "system"
-
-
-def _calls_in_latest_reply(view: View) -> int:
-    """While any of them is open. Its results share their room, even if they are appended one at a time."""
-    if not view.state.calls:
-        return 0
-    return next((len(each.calls) for each in reversed(view.messages) if isinstance(each, AssistantMessage)), 0)
 
 
 def _paired(messages: Sequence[Message], state: State) -> list[Message]:
