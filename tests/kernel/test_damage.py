@@ -329,7 +329,7 @@ async def test_deleting_leaves_nothing_in_tables_index_or_files_and_harms_no_for
         await kernel.process_turn("zebra", ["Ask about it.", own], agent=parent, turn_id="zebra")
         await converse(kernel, "zebra", "zebra")
         assert await kernel.search_history("zebra", "zebra")
-        assert len(await kernel.list_sessions()) == 3
+        assert len(await kernel.list_sessions(subagents=True)) == 3
 
         await kernel.delete_session("zebra")
         assert not any(b"zebra" in data for data in files(tmp_path).values())
