@@ -28,7 +28,7 @@ from foldline.kernel import (
     tool,
 )
 from foldline.providers import from_name
-from foldline.runtime import Provider, ToolCall, ToolResult, TurnStarted
+from foldline.runtime import Provider, ToolCall, ToolResult
 
 EMAIL = re.compile(r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+")
 LARGEST_UNASKED_REFUND = 20  # Dollars.
@@ -101,10 +101,9 @@ def front_desk(model: Provider) -> Agent[Orders, str]:
 async def approve(desk: Desk, ticket: str, call_id: str, dollars: int | None) -> None:
     if dollars is None:
         return await desk.approve(ticket, call_id)
-    for started in [event for event in await desk.read_events(ticket) if isinstance(event, TurnStarted)][-1:]:
-        for asked in (await desk.read_turn(ticket, started.turn_id)).pending_approvals:
-            if asked.call_id == call_id:
-                return await desk.approve(ticket, call_id, {**asked.arguments, "dollars": dollars})
+    for asked in (await desk.read_turn(ticket)).pending_approvals:
+        if asked.call_id == call_id:
+            return await desk.approve(ticket, call_id, {**asked.arguments, "dollars": dollars})
     raise NotFound(f"{ticket} has no call {call_id} that waits for approval.")
 
 
