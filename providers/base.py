@@ -275,7 +275,7 @@ class HTTPProvider(ABC):
             body = Body(dialect, fixed, self.history_field)
             body.extend(self.opening_items(request))
             request.memo[self.name] = body
-        new = [sendable(messages[at]) for at in range(body.messages, len(messages))]
+        new = list(map(sendable, messages[body.messages :]))
         body.extend(self.history_items(messages[body.messages - 1] if body.messages else None, new))
         body.carried |= self._carried_fields(new)
         body.messages = len(messages)

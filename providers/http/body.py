@@ -25,12 +25,15 @@ class Body:
         self._comma = b""
 
     def extend(self, items: Iterable[Any]) -> None:
-        for encoded in [_encode(item) for item in items]:  # All or none, should one of them fail.
-            self._open += self._comma + encoded
-            self._comma = b","
-            while len(self._open) >= _BLOCK_BYTES:
-                self._blocks.append(bytes(self._open[:_BLOCK_BYTES]))
-                del self._open[:_BLOCK_BYTES]
+        """Add all of `items`, or none if one of them cannot be encoded."""
+        if not (added := memoryview(_encode(list(items)))[1:-1]):
+            return
+        self._open += self._comma
+        self._comma = b","
+        while len(added) >= (room := max(_BLOCK_BYTES - len(self._open), 0)):
+            self._blocks.append(b"".join((self._open, added[: room])))
+            self._open, added = bytearray(), added[room :]
+        self._open += added
 
     def close(self, fields: Mapping[str, Any]) -> list[bytes]:
         """The whole body, in blocks. `fields` is not empty."""

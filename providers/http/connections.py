@@ -24,6 +24,8 @@ import httpx
 
 from foldline.runtime.errors import ProviderError
 
+from .sockets import Sockets
+
 _LARGE_BYTES = 2**20  # A server that hangs up on a smaller request has some other reason than its size.
 _KEEP_ALIVE_SECONDS = 60
 
@@ -136,7 +138,7 @@ class Connections:
             tls = _tls_context() if url.scheme == "https" else None  # Loading the certificates is slow.
         except OSError as error:
             raise ProviderError(f"The certificates could not be loaded ({error}). Check SSL_CERT_FILE.") from None
-        return httpcore.AsyncConnectionPool(tls, proxy, keepalive_expiry=_KEEP_ALIVE_SECONDS)
+        return httpcore.AsyncConnectionPool(tls, proxy, keepalive_expiry=_KEEP_ALIVE_SECONDS, network_backend=Sockets())
 
     @asynccontextmanager
     async def send(self, url: httpx.URL, headers: Mapping[str, str], body: Sequence[bytes]) -> AsyncIterator[Answer]:

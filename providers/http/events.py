@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
@@ -30,6 +31,16 @@ class Stalled(Exception):
     """The server keeps the connection alive, but has sent nothing of the reply for too long."""
 
 
+class _EventStream(httpx.Response):
+    """Hands text straight to httpx-sse. An ordinary response would pass each piece through four more generators."""
+
+    def __init__(self, pieces: AsyncIterator[str]) -> None:
+        self.headers, self._pieces = _EVENT_STREAM, pieces
+
+    def aiter_text(self, chunk_size: int | None = None) -> AsyncIterator[str]:
+        return self._pieces
+
+
 class ResponseBody:
     """The socket's timeout notices silence. This notices a server that sends only comments, pings or blank lines."""
 
@@ -38,20 +49,19 @@ class ResponseBody:
         self._progressed = False  # Something of the reply came in the latest chunk.
 
     async def text(self) -> str:
-        chunks = []
-        async for chunk in self._chunks():
-            chunks.append(chunk)
-            self._progressed = not chunk.isspace()
-        return self._redact(b"".join(chunks).decode(_ENCODING, "replace"))
+        pieces = []
+        async for piece in self._pieces():
+            pieces.append(piece)
+            self._progressed = not piece.isspace()
+        return self._redact("".join(pieces))
 
     async def feed(self, reader: StreamReader, emit: Emit) -> None:
         """Give each event to `reader`. Raises `ProviderError` unless that ends with a whole reply."""
-        response = httpx.Response(200, headers=_EVENT_STREAM, content=self._chunks(), default_encoding=_ENCODING)
         failure = None
         try:
             # Reading to the end keeps the connection, but a server that lingers after its last event is left.
             with anyio.CancelScope() as scope:
-                async with aclosing(EventSource(response).aiter_sse()) as events:
+                async with aclosing(EventSource(_EventStream(self._pieces())).aiter_sse()) as events:
                     async for event in events:
                         if failure or reader.closed or not event.data or event.event in _KEEP_ALIVES:
                             continue
@@ -80,14 +90,15 @@ class ResponseBody:
             return ProviderError(f"The stream holds a malformed event: {self._redact(data)[:QUOTED]!r}", "connection")
         return None
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
+    async def _pieces(self) -> AsyncIterator[str]:
+        decode = codecs.getincrementaldecoder(_ENCODING)("replace").decode
         size, limit = 0, MAX_RESPONSE_BYTES if self._answer.succeeded else _MAX_ERROR_BYTES
         deadline, chunk = math.inf, b""
         async for chunk in self._answer.chunks:
             if (size := size + len(chunk)) > limit:
                 raise ProviderError(f"The server's response is longer than the limit of {limit >> 20} MiB.")
             self._progressed = False
-            yield chunk
+            yield decode(chunk)
             if self._progressed:
                 deadline = math.inf
             elif (now := anyio.current_time()) > deadline:
@@ -95,7 +106,7 @@ class ResponseBody:
             else:  # It counts from the first keep-alive, so that a flowing reply never reads the clock.
                 deadline = min(deadline, now + self._idle_timeout)
         if not chunk.endswith(b"\n\n"):
-            yield b"\n\n"  # Some servers leave out the blank line that ends their last event.
+            yield decode(b"\n\n")  # Some servers leave out the blank line that ends their last event.
 
 
 def _pass_on(reader: StreamReader, emit: Emit) -> None:

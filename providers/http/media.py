@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import structs
 
+from foldline.runtime.log.chain import has_media
 from foldline.runtime.log.content import Content, Media, Text
 from foldline.runtime.log.events import AssistantMessage, Message
 
@@ -12,7 +13,7 @@ _ACCEPTED = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/
 
 def sendable(message: Message) -> Message:
     """`message`, with a note in place of each such file."""
-    if isinstance(message, AssistantMessage) or Media not in map(type, message.parts):
+    if not has_media(message) or isinstance(message, AssistantMessage):
         return message
     return structs.replace(message, parts=tuple(map(_shown, message.parts)))
 

@@ -11,7 +11,8 @@ import msgspec
 from foldline.providers.base import NO_TEXT, HTTPProvider
 from foldline.providers.http.body import Json
 from foldline.providers.schemas import portable, strict
-from foldline.runtime.log.content import Content, Media, Opaque, Text, Thinking, ToolSpec
+from foldline.runtime.log.chain import has_media
+from foldline.runtime.log.content import Content, Media, Opaque, Text, Thinking, ToolCall, ToolSpec
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult, UserMessage
 from foldline.runtime.log.openai_chat import chat_call, chat_content
 from foldline.runtime.provider import Request
@@ -20,6 +21,7 @@ from .stream import ChatReader
 
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # Google's documented stand-in.
 _SHOW_THOUGHTS = {"google": {"thinking_config": {"include_thoughts": True}}}
+_NOTED = {"role": "assistant", "content": "Noted."}  # Between two user messages, for a server that wants roles in turn.
 _SHORT_ID = 9  # Mistral takes only call ids of exactly this many letters and digits.
 _SAME_NAMES = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "reasoning_effort")
 
@@ -68,13 +70,16 @@ class OpenAIChat(HTTPProvider):
 
     def history_items(self, previous: Message | None, messages: Sequence[Message]) -> Iterator[Json]:
         attachments: list[Content] = []
+        alternate = self._profile.alternating_roles
         for before, message, after in zip([previous, *messages], messages, [*messages[1:], None], strict=False):
             if isinstance(message, AssistantMessage):
-                if isinstance(before, AssistantMessage) and self._profile.alternating_roles:
+                if alternate and isinstance(before, AssistantMessage):
                     yield {"role": "user", "content": "Go on."}
                 yield self._assistant(message)
             elif isinstance(message, UserMessage):
-                yield from self._user(message.parts, in_turn=before is None or isinstance(before, AssistantMessage))
+                if alternate and before and not isinstance(before, AssistantMessage):
+                    yield _NOTED
+                yield self._user(message)
             else:
                 # A tool message holds only text, so media follows the last result of the batch, in a user message.
                 text, call_id = message.text, self._call_id(message.call_id)
@@ -83,21 +88,28 @@ class OpenAIChat(HTTPProvider):
                     text = text or "The result is attached below."
                 yield {"role": "tool", "tool_call_id": call_id, "content": text or NO_TEXT}
                 if attachments and not isinstance(after, ToolResult):
-                    yield from self._user(tuple(attachments), in_turn=False)
+                    if alternate:
+                        yield _NOTED
+                    yield self._user(UserMessage(tuple(attachments)))
                     attachments = []
 
-    def _user(self, parts: tuple[Content, ...], *, in_turn: bool) -> Iterator[Json]:
-        if not in_turn and self._profile.alternating_roles:
-            yield {"role": "assistant", "content": "Noted."}
-        texts = [part.text for part in parts if isinstance(part, Text)]
+    def _user(self, message: UserMessage) -> Json:
         # Servers for text-only models may refuse a list.
-        content = chat_content(parts) if len(texts) < len(parts) else "\n".join(texts)
+        content = chat_content(message.parts) if has_media(message) else message.text
         if isinstance(content, list) and self._profile.pdf_as_document_url:
             content = [_as_document(part["file"]) if part["type"] == "file" else part for part in content]
-        yield {"role": "user", "content": content}
+        return {"role": "user", "content": content}
 
     def _assistant(self, message: AssistantMessage) -> Json:
-        calls = [chat_call(call) | {"id": self._call_id(call.id)} for call in message.calls]
+        calls: list[Json] = []
+        thoughts: list[Thinking | Opaque] = []
+        for part in message.parts:
+            if isinstance(part, Text):
+                continue
+            if isinstance(part, ToolCall):
+                calls.append(chat_call(part) | {"id": self._call_id(part.id)})
+            elif part.data:
+                thoughts.append(part)
         item: Json = {"role": "assistant", "content": message.text or (None if calls else NO_TEXT)}
         if calls:
             item["tool_calls"] = calls
@@ -105,21 +117,20 @@ class OpenAIChat(HTTPProvider):
                 calls[0]["extra_content"] = _UNSIGNED
         if self._profile.reasoning_required:
             item["reasoning_content"] = ""
-        for part in message.parts:
-            if isinstance(part, Thinking | Opaque) and part.data:
-                match msgspec.json.decode(part.data):
-                    case {"field": field} if isinstance(part, Thinking):
-                        item[field] = part.text
-                    case {"chunk": signed} if isinstance(part, Thinking):
-                        thinking = {"type": "thinking", "thinking": [{"type": "text", "text": part.text}], **signed}
-                        answer = [{"type": "text", "text": item["content"]}] if item["content"] else []
-                        item["content"] = [thinking, *answer]
-                    case {"tag": tag} if isinstance(part, Thinking) and not isinstance(item["content"], list):
-                        item["content"] = f"<{tag}>{part.text}</{tag}>\n\n{message.text}"
-                    case {"call": number, "extra_content": extra} if number < len(calls):
-                        calls[number]["extra_content"] = extra
-                    case {"reasoning_details": details}:
-                        item["reasoning_details"] = details
+        for part in thoughts:
+            match msgspec.json.decode(part.data):
+                case {"field": field} if isinstance(part, Thinking):
+                    item[field] = part.text
+                case {"chunk": signed} if isinstance(part, Thinking):
+                    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": part.text}], **signed}
+                    answer = [{"type": "text", "text": item["content"]}] if item["content"] else []
+                    item["content"] = [thinking, *answer]
+                case {"tag": tag} if isinstance(part, Thinking) and not isinstance(item["content"], list):
+                    item["content"] = f"<{tag}>{part.text}</{tag}>\n\n{message.text}"
+                case {"call": number, "extra_content": extra} if number < len(calls):
+                    calls[number]["extra_content"] = extra
+                case {"reasoning_details": details}:
+                    item["reasoning_details"] = details
         return item
 
     def _call_id(self, call_id: str) -> str:

@@ -66,6 +66,8 @@ class _Message(_Event, frozen=True, kw_only=True):
 
 
 def _text(parts: tuple[Content | ReplyPart, ...], joiner: str) -> str:
+    if len(parts) == 1 and isinstance(only := parts[0], Text):  # Nearly every message is so.
+        return only.text
     return joiner.join([part.text for part in parts if isinstance(part, Text)])
 
 
