@@ -1,5 +1,6 @@
 """Turns the runs of `python -m bench` into Markdown tables and a chart."""
 
+from operator import itemgetter
 from statistics import median
 
 NAMES = {
@@ -8,6 +9,7 @@ NAMES = {
     "anthropic": "Foldline, Anthropic API",
     "trio": "Foldline, trio",
     "postgres": "Foldline, PostgreSQL",
+    "other": "Foldline, the other installation",
     "floor": "No framework",
     "strands": "Strands",
     "openai_agents": "OpenAI Agents",
@@ -27,22 +29,23 @@ def is_peer(name):
 
 def markdown(header, rows):
     def cell(value):
-        return value if isinstance(value, str) else f"{value:,.{0 if value >= 100 else 1}f}"
+        return value if isinstance(value, str) else f"{value:,.{0 if value >= 100 or isinstance(value, int) else 1}f}"
 
     lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
     return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)
 
 
-def compared(header, rows, more_is_better=False):
-    """The rows, and below them how Foldline stands against the best peer and the floor."""
-    ours, peers = rows.get("Foldline"), [row for name, row in rows.items() if is_peer(name)]
+def compared(header, rows, more_is_better=False, times=None):
+    """The rows, and below them how Foldline stands against the others in the first `times` columns, by default all."""
+    ours, peers = rows.get("Foldline", [])[:times], [row for name, row in rows.items() if is_peer(name)]
     lines, sign = [[name, *row] for name, row in rows.items()], -1 if more_is_better else 1
     if ours and peers:
         best = map(max if more_is_better else min, zip(*peers, strict=True))
         lines.append(["Best peer's time / Foldline's", *(f"{(b / a) ** sign:.1f}x" for a, b in zip(ours, best))])  # noqa: B905
-    if ours and (floor := rows.get("No framework")):
-        lines.append(["Foldline's time / the floor's", *(f"{(a / b) ** sign:.2f}x" for a, b in zip(ours, floor))])  # noqa: B905
-    return markdown(header, lines)
+    for name, whose in (NAMES["floor"], "the floor's"), (NAMES["other"], "the other installation's"):
+        if ours and (theirs := rows.get(name)):
+            lines.append([f"Foldline's time / {whose}", *(f"{(a / b) ** sign:.2f}x" for a, b in zip(ours, theirs))])  # noqa: B905
+    return markdown(header, [line + [""] * (len(header) - len(line)) for line in lines])
 
 
 def medians(latency, field):
@@ -70,6 +73,13 @@ def tables(results):
     if rates and (crowd := across_runs(results.get("crowd", {}), lambda run: run["turns_per_s"])):
         rows = [[name, rate, f"{rate / rates[name][0]:.0%}"] for name, [rate] in crowd.items()]
         yield markdown(["1,000 sessions at once", "Turns a second", "Of the rate at 100"], rows)
+    figures = (lambda run: median(sample["wall_ms"] for sample in run["samples"])), itemgetter("peak_mb")
+    for scenario, sessions in ("fleet", 150), ("cold", 900):
+        if rows := across_runs(results.get(scenario, {}), *figures):
+            yield compared([f"{sessions} sessions of 1,000 messages", "A turn, p50 ms", "Peak MB"], rows, times=1)
+    figures = itemgetter("cpu_ms_per_step"), (lambda run: run["mock"]["summary_calls"]), itemgetter("peak_mb")
+    if rows := across_runs(results.get("transcripts", {}), *figures):
+        yield compared(["50 real sessions at once", "CPU ms a step", "Summaries", "Peak MB"], rows, times=1)
     figures = (lambda run: run["imports"]["wall_ms"]), (lambda run: run["first_turn"]["wall_ms"])
     if rows := across_runs(results.get("startup", {}), *figures):
         rows = {name: [imports, imports + first] for name, (imports, first) in rows.items()}

@@ -126,7 +126,7 @@ class Floor(harness.Peer):
         _, call_id = await self._complete(session, on_text)
         call = {"id": call_id, "type": "function", "function": {"name": TOOL_NAME, "arguments": TOOL_ARGUMENTS}}
         await self._commit(session, self._append(session, {"role": "assistant", "tool_calls": [call]}))
-        output = await self.setup.run_tool()
+        output = await self.setup.run_tool(harness.TOOL_ARGUMENTS)
         await self._commit(session, self._append(session, {"role": "tool", "tool_call_id": call_id, "content": output}))
         reply, _ = await self._complete(session, on_text)
         await self._commit(session, self._append(session, {"role": "assistant", "content": reply}))

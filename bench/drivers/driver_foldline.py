@@ -24,7 +24,7 @@ class Foldline(harness.Peer):
 
         async def lookup(query: str) -> str:
             """Look something up."""
-            return await setup.run_tool()
+            return await setup.run_tool(query)
 
         def model(url: str) -> Any:
             provider = PROVIDERS.get(setup.variant, OpenAIChat)

@@ -25,7 +25,7 @@ def _model(base_url: str) -> ChatOpenAI:
 
 
 def _thread(session: str) -> RunnableConfig:
-    return {"configurable": {"thread_id": session}}
+    return {"configurable": {"thread_id": session}, "recursion_limit": 4 * harness.MOST_STEPS}
 
 
 class LangGraph(harness.Peer):
@@ -41,7 +41,7 @@ class LangGraph(harness.Peer):
 
         async def lookup(query: str) -> str:
             """Look something up."""
-            return await setup.run_tool()
+            return await setup.run_tool(query)
 
         middleware: list[Any] = []
         if setup.compact_at:

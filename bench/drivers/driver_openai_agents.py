@@ -17,7 +17,7 @@ class OpenAIAgents(harness.Peer):
         @function_tool
         async def lookup(query: str) -> str:
             """Look something up."""
-            return await setup.run_tool()
+            return await setup.run_tool(query)
 
         model = OpenAIChatCompletionsModel(harness.MODEL, AsyncOpenAI(base_url=setup.base_url, api_key=harness.API_KEY))
         self.agent = Agent(name="bench", instructions=harness.INSTRUCTIONS, model=model, tools=[lookup])
@@ -33,7 +33,8 @@ class OpenAIAgents(harness.Peer):
         await self._session(session).add_items(items)
 
     async def turn(self, session: str, text: str, on_text: harness.OnText) -> None:
-        async for event in Runner.run_streamed(self.agent, text, session=self._session(session)).stream_events():
+        run = Runner.run_streamed(self.agent, text, session=self._session(session), max_turns=harness.MOST_STEPS)
+        async for event in run.stream_events():
             if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
                 on_text(event.data.delta)
 

@@ -36,7 +36,7 @@ class PydanticAI(harness.Peer):
 
         async def lookup(query: str) -> str:
             """Look something up."""
-            return await setup.run_tool()
+            return await setup.run_tool(query)
 
         self.stepwise = setup.variant in ("steps", "background")
         self.store = SqliteConversationStore(database=setup.store / "conversations.db")

@@ -29,7 +29,7 @@ class Strands(harness.Peer):
         @tool
         async def lookup(query: str) -> str:
             """Look something up."""
-            return await setup.run_tool()
+            return await setup.run_tool(query)
 
         self.lookup = lookup
         self.window = int((setup.compact_at or 10**8) / THRESHOLD)

@@ -5,7 +5,8 @@ POST /summarizer/v1/...  a short summary, with a delay of its own
 POST /_config            update `Config` from a JSON object
 POST /_drain             return and reset the counters
 
-Request bodies are never parsed. A token is four request bytes.
+Request bodies are never parsed. A token is four request bytes. With a `script`, a request that names a session, as in
+`[session-7]`, gets the next reply of that session's transcript.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ import json
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
@@ -32,6 +34,7 @@ SUMMARY_TEXT = "\n\n".join(
 
 _CONTENT_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
 _RESULT = re.compile(rb'"role": ?"tool"|"type": ?"(tool_result|function_call_output)"')
+_SESSION = re.compile(rb"\[session-(\d+)\]")
 _STREAM = re.compile(rb'"stream": ?true')
 _EDGE = 16_384  # Top-level options sit before or after "messages", so only the edges are searched.
 _SSE_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -43,21 +46,22 @@ class Config:
 
     reply_delay: float = 0.0  # Seconds before the first byte.
     summary_delay: float = 0.0
+    script: str = ""  # The path of a file that `bench.transcripts` wrote.
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """A successful completion: text pieces, or one tool call."""
+    """A successful completion: text pieces, and the arguments of each call. Only Chat can have both, or two calls."""
 
     id: str
     prompt_tokens: int
     pieces: tuple[str, ...] = ()
-    calls_tool: bool = False
+    calls: tuple[str, ...] = ()
 
     def whole(self) -> Json:
         message: Json = {"role": "assistant", "content": "".join(self.pieces)}
-        if self.calls_tool:
-            message.update(content=None, tool_calls=[self._tool_call()])
+        if self.calls:
+            message.update(content=message["content"] or None, tool_calls=self._tool_calls())
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason()}
         return {**self._envelope("chat.completion"), "choices": [choice], "usage": self._usage()}
 
@@ -69,19 +73,19 @@ class Reply:
             choice = {"index": 0, "delta": delta, "finish_reason": finish}
             return _frame(_encode({**envelope, "choices": [choice]}))
 
-        if self.calls_tool:
-            call = {"index": 0, **self._tool_call()}
-            body = [event({"role": "assistant", "content": None, "tool_calls": [call]})]
-        else:
+        body = []
+        if self.pieces:
             encoded = {piece: event({"content": piece}) for piece in set(self.pieces)}
-            body = [event({"role": "assistant", "content": ""}), *(encoded[p] for p in self.pieces)]
+            body += [event({"role": "assistant", "content": ""}), *(encoded[p] for p in self.pieces)]
+        for index, call in enumerate(self._tool_calls()):
+            body.append(event({"role": "assistant", "content": None, "tool_calls": [{"index": index, **call}]}))
         usage = _frame(_encode({**envelope, "choices": [], "usage": self._usage()}))
         return [*body, event({}, self._finish_reason()), usage + _frame(b"[DONE]") + b"0\r\n\r\n"]
 
     def responses(self) -> list[bytes]:
         item: Json = {"type": "message", "content": [{"type": "output_text", "text": "".join(self.pieces)}]}
-        if self.calls_tool:
-            item = {"type": "function_call", "call_id": f"call_{self.id}", **self._tool_call()["function"]}
+        if self.calls:
+            item = {"type": "function_call", "call_id": f"call_{self.id}", **self._tool_calls()[0]["function"]}
         usage = {"input_tokens": self.prompt_tokens, "output_tokens": self._usage()["completion_tokens"]}
         return _stream(
             {"type": "response.created", "response": {"id": self.id, "status": "in_progress"}},
@@ -93,10 +97,10 @@ class Reply:
     def messages(self) -> list[bytes]:
         block: Json = {"type": "text", "text": ""}
         deltas = [{"type": "text_delta", "text": piece} for piece in self.pieces]
-        if self.calls_tool:
+        if self.calls:
             block = {"type": "tool_use", "id": f"call_{self.id}", "name": TOOL_NAME, "input": {}}
             deltas = [{"type": "input_json_delta", "partial_json": TOOL_ARGUMENTS}]
-        ending = {"stop_reason": "tool_use" if self.calls_tool else "end_turn"}
+        ending = {"stop_reason": "tool_use" if self.calls else "end_turn"}
         return _stream(
             {"type": "message_start", "message": {"id": self.id, "usage": {"input_tokens": self.prompt_tokens}}},
             {"type": "content_block_start", "index": 0, "content_block": block},
@@ -109,15 +113,17 @@ class Reply:
     def _envelope(self, kind: str) -> Json:
         return {"id": f"chatcmpl-{self.id}", "object": kind, "created": 1_700_000_000, "model": "mock"}
 
-    def _tool_call(self) -> Json:
-        function = {"name": TOOL_NAME, "arguments": TOOL_ARGUMENTS}
-        return {"id": f"call_{self.id}", "type": "function", "function": function}
+    def _tool_calls(self) -> list[Json]:
+        return [
+            {"id": f"call_{self.id}_{index}", "type": "function", "function": {"name": TOOL_NAME, "arguments": each}}
+            for index, each in enumerate(self.calls)
+        ]
 
     def _finish_reason(self) -> str:
-        return "tool_calls" if self.calls_tool else "stop"
+        return "tool_calls" if self.calls else "stop"
 
     def _usage(self) -> Json:
-        completion = 10 if self.calls_tool else sum(map(len, self.pieces)) // 4
+        completion = sum(map(len, self.pieces + self.calls)) // 4
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": completion,
@@ -126,6 +132,12 @@ class Reply:
 
 
 _APIS = {b"/v1/chat/completions": Reply.chat, b"/v1/responses": Reply.responses, b"/v1/messages": Reply.messages}
+
+
+def turns_of(script: Json, session: int) -> list[Json]:
+    """The sessions share the transcripts out in turn."""
+    turns: list[Json] = script["transcripts"][session % len(script["transcripts"])]
+    return turns
 
 
 def _stream(*events: Json) -> list[bytes]:
@@ -156,6 +168,8 @@ class MockServer:
         self.config = config
         self._serial = time.time_ns()  # Keeps ids unique across restarts.
         self._last_body = b""
+        self._script: Json = {}
+        self._replies_left: dict[int, Iterator[Json]] = {}  # For each session.
         self._reset()
 
     def _reset(self) -> None:
@@ -182,6 +196,7 @@ class MockServer:
             await self._complete(body, writer, stream, summarizer=path.startswith(b"/summarizer"))
         elif path == b"/_config":
             self.config = dataclasses.replace(self.config, **json.loads(body))
+            self._script = json.loads(Path(self.config.script).read_text()) if self.config.script else {}
             _send_json(writer, 200, dataclasses.asdict(self.config))
         elif path == b"/_drain":
             report = {
@@ -218,10 +233,20 @@ class MockServer:
         reply_id, tokens = f"{self._serial:x}", len(body) // 4
         if summarizer:
             return Reply(reply_id, tokens, (SUMMARY_TEXT,))
+        if self._script and (named := _SESSION.search(body)):
+            return Reply(reply_id, tokens, *self._scripted(int(named[1])))
         # Quotes inside JSON strings are escaped, so the last bare "role" is the last message's.
         if _RESULT.search(body, body.rfind(b'"role":')):
             return Reply(reply_id, tokens, (CHUNK_TEXT,) * 20)
-        return Reply(reply_id, tokens, calls_tool=True)
+        return Reply(reply_id, tokens, calls=(TOOL_ARGUMENTS,))
+
+    def _scripted(self, session: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The text pieces and calls of the session's next reply."""
+        turns = turns_of(self._script, session)
+        reply = next(self._replies_left.setdefault(session, (each for turn in turns for each in turn["replies"])))
+        text, size = reply["text"], len(CHUNK_TEXT)
+        calls = (json.dumps({"query": f"{session} {call}"}) for call in reply["calls"])
+        return tuple(text[at : at + size] for at in range(0, len(text), size)), tuple(calls)
 
 
 async def serve() -> None:
