@@ -165,13 +165,11 @@ class Signals:
             self._serve(self._closing_at - time.monotonic())
 
     def _clear_dead(self) -> None:
-        """Remove the sockets that dead processes left, whatever their store, since it may never be opened again."""
-        with suppress(OSError):
-            for path in self._folder.iterdir():
-                if not path.suffix:
-                    with no_fork:
-                        if alive := _dial(str(path)):
-                            alive.close()
+        """Remove the sockets that this store's dead processes left. Those of other stores are not its business."""
+        for address in filter(_ADDRESS.fullmatch, self._others()):
+            with no_fork:
+                if alive := _dial(self._path(address)):
+                    alive.close()
 
     def _serve(self, seconds: float | None) -> None:
         with PollSelector() as selector:  # It has no descriptor of its own for a forked child to share.
