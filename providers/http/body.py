@@ -31,8 +31,8 @@ class Body:
         self._open += self._comma
         self._comma = b","
         while len(added) >= (room := max(_BLOCK_BYTES - len(self._open), 0)):
-            self._blocks.append(b"".join((self._open, added[: room])))
-            self._open, added = bytearray(), added[room :]
+            self._blocks.append(b"".join((self._open, added[:room])))
+            self._open, added = bytearray(), added[room:]
         self._open += added
 
     def close(self, fields: Mapping[str, Any]) -> list[bytes]:

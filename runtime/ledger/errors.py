@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import re
 
+from foldline.runtime.patterns import regex
+
 from .excerpts import ends_of, start_of
 
 _READ = 6000  # Characters of an output that are searched for its error.
 _WIDTH = 180
 
-_COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
+_COLOURS = regex(r"\x1b\[[\d;]{0,20}m")
 # Many tools return their error as text, and do not mark it as one.
-_OPENS_WITH_ERROR = re.compile(
+_OPENS_WITH_ERROR = regex(
     r'(?:[A-Z]{4,16}:\n)?\W{0,4}(?:error"?:(?! ?(?:null|false|""))|Traceback \(|tool_use_error>'
     r'|(?:ok|success)": ?false|status": ?"(?:error|failed)|(?:错误|錯誤|エラー|오류|ошибка|erreur|fehler|erro) ?[:：])',
     re.IGNORECASE,
 )
 # A command that is piped into `tail` succeeds whatever it printed. These lines come from one that did not.
-_FAILED_COMMAND = re.compile(
+_FAILED_COMMAND = regex(
     r"\n(?:Traceback \(most|FAILED |--- FAIL|FAIL\b|npm (?:error|ERR!)|panic: |fatal: |error(?:\[\w+\])?: "
     r"|make(?:\[\d+\])?: \*\*\*|(?:Command exited with|Process exited with|Exit) code:? [1-9]"
     r"|[^\s:]{1,200}+(?::[\d:]{1,12}+|:) (?:fatal )?error\b)"
 )
 # From the lines that say most to those that say least.
 _TELLING_LINES = [
-    re.compile(pattern)
+    regex(pattern)
     for pattern in (
         r"(?:Error|Exception)(?: \[\w+\])?: \S|error(?: [A-Z]+\d+|\[\w+\])?: \S|panic(?::|ked)|fatal: |^E {2,}\S",
         r"^\s*(?:[×✗✕●]|FAIL|--- FAIL|ERROR)|^\S+:\d+:(?:\d+:)? \S",
         r"(?i)error|fail|denied|not found|no such|cannot|could not|invalid|refused|timed out",
     )
 ]
-_EXIT_STATUS = re.compile(r"(?i)\W*(?:error: )?(?:(?:command|process) )?exit(?:ed with)? (?:code|status):? \d+\W*")
+_EXIT_STATUS = regex(r"(?i)\W*(?:error: )?(?:(?:command|process) )?exit(?:ed with)? (?:code|status):? \d+\W*")
 
 
 def reports_failure(output: str, *, from_command: bool) -> bool:

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import re
 
+from foldline.runtime.patterns import regex
 from foldline.runtime.secrets import mask_secrets
 
 GAP = " … "
 
 _MASKING_MARGIN = 400  # Characters read beyond a cut, so that a credential that lies across it is still recognised.
 
-_CODE_BLOCK = re.compile(r"^[ \t]*+```.*?(?:^[ \t]*+```|\Z)", re.MULTILINE | re.DOTALL)
-_MARKUP = re.compile(r"\*\*|^[ \t]*+(?:[-*•>] |[-|:= ]{3,}+$)", re.MULTILINE)
-_HEADING = re.compile(r"^#++ ++(.*?):?$", re.MULTILINE)
-_SENTENCE_END = re.compile(r"\n| … |(?<=[.!?;])(?<!\d\.)(?<!\.[a-z]\.)(?<!\b[A-Z]\.) |(?<=[。！？；])")
-_SPECIFIC = re.compile(r"`|\d|_|[a-z][A-Z]|\w[./]\w")
+_CODE_BLOCK = regex(r"^[ \t]*+```.*?(?:^[ \t]*+```|\Z)", re.MULTILINE | re.DOTALL)
+_MARKUP = regex(r"\*\*|^[ \t]*+(?:[-*•>] |[-|:= ]{3,}+$)", re.MULTILINE)
+_HEADING = regex(r"^#++ ++(.*?):?$", re.MULTILINE)
+_SENTENCE_END = regex(r"\n| … |(?<=[.!?;])(?<!\d\.)(?<!\.[a-z]\.)(?<!\b[A-Z]\.) |(?<=[。！？；])")
+_SPECIFIC = regex(r"`|\d|_|[a-z][A-Z]|\w[./]\w")
 # These two only adjust a score, so that text in another language is still ranked by its place and its specifics.
-_EXPLAINS = re.compile(
+_EXPLAINS = regex(
     r"because|cause|(?:issue|problem|bug|reason|fix) (?:is|was)|instead|rather than|recommend|decid|can(?:no|')t"
     r"|unable|fail|fixed|found|must|n't |not "
 )
-_ANNOUNCES = re.compile(
+_ANNOUNCES = regex(
     r"(?:(?:now|first|next|so|ok|okay|great|good),? )?(?:let me|let's|i'll|i will|i need to|if you (?:have|need)"
     r"|is there anything|feel free|please let me|thank you|you're (?:welcome|absolutely|right))"
 )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from itertools import chain
+
+from foldline.runtime.patterns import regex
 
 _SHORTEST, _LONGEST = 3, 160
 
@@ -13,23 +14,23 @@ _SHORTEST, _LONGEST = 3, 160
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30ff\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
 
 # Every repeat is possessive or bounded, so no text makes these backtrack.
-_ESCAPES = re.compile(r"\\[nrt](?![\w.-]{0,40}\\[^nrt\"\\])|\x1b\[[\d;]{0,20}m")
+_ESCAPES = regex(r"\\[nrt](?![\w.-]{0,40}\\[^nrt\"\\])|\x1b\[[\d;]{0,20}m")
 _WORD = rf"[^\W{_UNSPACED}]++"
-_COMPOUND = re.compile(rf"(?:[~.]{{0,2}}/|--|[@#]|\.(?=[a-z]++\b))?{_WORD}(?:(?:://|::|/[.@]|[-./@\\]){_WORD})*+")
+_COMPOUND = regex(rf"(?:[~.]{{0,2}}/|--|[@#]|\.(?=[a-z]++\b))?{_WORD}(?:(?:://|::|/[.@]|[-./@\\]){_WORD})*+")
 _PUNCTUATION = b"!\"$%&'()*+,;<=>?[]^`{|}"  # No name has any of these in it.
 _SEPARATORS = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
-_WORDS = re.compile(_WORD)
-_QUANTITY = re.compile(r"\d{1,4}+(?:[.,]\d++)?[a-zA-Z]{0,2}|\d++T\d++|[\d-]++T\d\d|line\d++")
-_FILE = re.compile(
+_WORDS = regex(_WORD)
+_QUANTITY = regex(r"\d{1,4}+(?:[.,]\d++)?[a-zA-Z]{0,2}|\d++T\d++|[\d-]++T\d\d|line\d++")
+_FILE = regex(
     r"[\w.-]*\.(?:[ch](?:pp)?|[jt]sx?|[cm]js|jsonl?|py|go|rs|rb|java|kt|swift|cs|php|sh|sql|md|txt|csv|ya?ml|toml|xml"
     r"|html|s?css|vue|ini|cfg|conf|env|lock|log|db|pdf|png|jpe?g|svg|docx|xlsx|pptx|ipynb|zip|gz|com|org|net|io)"
 )
-_NUMBERED = re.compile(r"#\d++|v?\d++(?:\.\d++){2,3}|(?:[A-Za-z]*+\d\w*+|[A-Z]++)(?:-[A-Za-z\d]++)++")
-_KEBAB = re.compile(r"(?:--)?[a-z][a-z\d]*+(?:-[a-z\d]++)++|--[a-z]++")
+_NUMBERED = regex(r"#\d++|v?\d++(?:\.\d++){2,3}|(?:[A-Za-z]*+\d\w*+|[A-Z]++)(?:-[A-Za-z\d]++)++")
+_KEBAB = regex(r"(?:--)?[a-z][a-z\d]*+(?:-[a-z\d]++)++|--[a-z]++")
 # Random letters of both cases and digits, at length: a piece of an encoded file, or a key that nothing marks as one.
-_RANDOM = re.compile(r"(?=[a-zA-Z+/]*+\d++[a-zA-Z+/]++\d)(?=[^a-z]*+[a-z])(?=[^A-Z]*+[A-Z])[a-zA-Z\d+/]{28}")
-_QUOTED = re.compile(rf'[「『“《]([^\n「」『』“”《》]{{2,24}})[」』”》]|"([{_UNSPACED}][^"\n]{{1,24}})"')
-_PROPER = re.compile(r'(?:": "|[a-z,] )([A-Z][a-z]{2,24}+(?: [A-Z][a-z]{2,24}+)?)\b(?![(.]\w)')
+_RANDOM = regex(r"(?=[a-zA-Z+/]*+\d++[a-zA-Z+/]++\d)(?=[^a-z]*+[a-z])(?=[^A-Z]*+[A-Z])[a-zA-Z\d+/]{28}")
+_QUOTED = regex(rf'[「『“《]([^\n「」『』“”《》]{{2,24}})[」』”》]|"([{_UNSPACED}][^"\n]{{1,24}})"')
+_PROPER = regex(r'(?:": "|[a-z,] )([A-Z][a-z]{2,24}+(?: [A-Z][a-z]{2,24}+)?)\b(?![(.]\w)')
 
 # How surely each kind of word is a name that could not be put together again from others.
 _PATH, _IDENTIFIER, _FILE_NAME, _QUOTATION, _HYPHENATED, _PROPER_NAME = 1.2, 1.0, 0.8, 0.4, 0.12, 0.1

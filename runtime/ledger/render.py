@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from foldline.runtime.log.ledger import Entry, Failure, Ledger, Source, Tally
+from foldline.runtime.patterns import regex
 from foldline.runtime.sizing.tokens import count_tokens, fitting_length
 
 from .budget import fit
@@ -34,7 +34,7 @@ _TALLIES = "Calls made"
 _SOURCE_TITLES = {"changed": "Files changed", "read": "Files read", "other": "Other names"}
 _TITLES = (_ASKED, _FAILED, _ACTIONS, _CALLS, _TALLIES, *_SOURCE_TITLES.values())
 # A request keeps its line breaks, but none of its lines may pass for one of the ledger's own.
-_OWN_LINE = re.compile(rf"(?<=[\n\r\v\f\x1c-\x1e\x85\u2028\u2029])(?= *#\d|{'|'.join(_TITLES)})")
+_OWN_LINE = regex(rf"(?<=[\n\r\v\f\x1c-\x1e\x85\u2028\u2029])(?= *#\d|{'|'.join(_TITLES)})")
 
 
 def page_size(tokens: int, characters: int = PAGE_ALONE) -> int:

@@ -12,6 +12,7 @@ from typing import Literal
 
 from foldline.runtime.log.content import ToolCall
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult
+from foldline.runtime.patterns import regex
 from foldline.runtime.secrets import mask_secrets
 from foldline.runtime.view.text import RECALL_TOOLS, arguments_of
 
@@ -27,7 +28,7 @@ _LISTED_ARGUMENTS = 8
 _LONGEST_PATH = 300
 _COMMAND_READ = 2000  # Characters of a command that tell what it does.
 
-_WORDS = re.compile(r"[A-Z]?[a-z]++|[A-Z]++(?![a-z])")
+_WORDS = regex(r"[A-Z]?[a-z]++|[A-Z]++(?![a-z])")
 _FILE_KEYS = frozenset({"path", "paths", "file", "files", "filename", "filenames", "filepath"})
 _COMMAND_KEYS = frozenset({"command", "cmd"})
 _EDITS = frozenset(
@@ -52,13 +53,13 @@ _LOOKS = _READS | frozenset(
         "inspect",
     }
 )
-_PATCHED = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)", re.MULTILINE)
+_PATCHED = regex(r"^\*\*\* (?:Add|Update|Delete) File: (.+)", re.MULTILINE)
 
-_PREAMBLE = re.compile(r"\A(?:(?:ba|z)?sh -l?c )?(?:cd \S++\s*+(?:&&|;)?\s*+)?(?:#.*+\s*+)*+(?:git add [^&\n]++&& )?")
-_PAGING = re.compile(r"(?: 2>&1)?(?: \| (?:head|tail)(?: -n)?(?: -?\d++)?)?$")
-_DEEP_FOLDERS = re.compile(r"(?<![\w./:~])(?:/[\w.@-]++){3,24}(?=/[\w.@-]++/[\w.@*-])")
-_SHOWS_TEXT = re.compile(r"(?:cat|grep|rg|sed|head|tail|less|find|ls|git (?:diff|log|show|grep))\b")
-_CHANGING_COMMAND = re.compile(
+_PREAMBLE = regex(r"\A(?:(?:ba|z)?sh -l?c )?(?:cd \S++\s*+(?:&&|;)?\s*+)?(?:#.*+\s*+)*+(?:git add [^&\n]++&& )?")
+_PAGING = regex(r"(?: 2>&1)?(?: \| (?:head|tail)(?: -n)?(?: -?\d++)?)?$")
+_DEEP_FOLDERS = regex(r"(?<![\w./:~])(?:/[\w.@-]++){3,24}(?=/[\w.@-]++/[\w.@*-])")
+_SHOWS_TEXT = regex(r"(?:cat|grep|rg|sed|head|tail|less|find|ls|git (?:diff|log|show|grep))\b")
+_CHANGING_COMMAND = regex(
     r"(?:^|[;&|\n] ?|sudo |xargs )(?:mv|cp|rm|mkdir|touch|chmod|chown|ln|tee|patch|kill|sed -i"
     r"|(?:cat|echo) [^|;\n>]{0,200}+(?=> ?[\w/.~])"
     r"|git (?:commit|push|merge|rebase|reset|revert|restore|checkout|switch|stash|tag|mv|rm|cherry-pick|clone|init)"

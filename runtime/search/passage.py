@@ -10,14 +10,16 @@ from itertools import islice
 
 from msgspec import Struct
 
+from foldline.runtime.patterns import regex
+
 from .query import Query
 from .terms import UNSPACED, place_in, simplify
 
 _BEFORE, _AFTER = 80, 280  # Characters shown around the start of a match.
 _PASSAGE = 240  # Characters, or about 40 words, within which terms count as being together.
 _PLACES = 100  # Occurrences of a phrase or a term that are looked at.
-_IN_WORD = re.compile(rf"[^\W{UNSPACED}]{{2}}")
-_LETTERS = re.compile("[a-z]{2}")
+_IN_WORD = regex(rf"[^\W{UNSPACED}]{{2}}")
+_LETTERS = regex("[a-z]{2}")
 
 
 class Exactness(IntEnum):

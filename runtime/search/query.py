@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from msgspec import Struct
 
 from foldline.runtime.log.content import clean
+from foldline.runtime.patterns import regex
 
 from .terms import JOINED, UNSPACED, Vocabulary, key_of, new_stemmer, simplify, spellings, words_of
 
@@ -15,8 +14,8 @@ _MOST_TERMS = 48  # Terms of each kind that are looked up. Long words tend to be
 _STOP_WEIGHT = 0.15  # Not nothing, since some are words of other languages, or the `A` in `plan A`.
 _HAN_WEIGHT = 0.3  # One Han character can be a word, though pairs tell more.
 
-_APART = re.compile(rf"[\s/\\,|{UNSPACED}]")
-_HAN = re.compile("[\u3400-\u9fff]")
+_APART = regex(rf"[\s/\\,|{UNSPACED}]")
+_HAN = regex("[\u3400-\u9fff]")
 
 # English words that say how a question is put, not what it is about. They count in full in a phrase, and when they
 # are all that there is. In other languages such words count for little by being common.

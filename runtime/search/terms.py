@@ -19,6 +19,7 @@ from functools import cache
 from itertools import pairwise
 
 from foldline.runtime.log.content import clean
+from foldline.runtime.patterns import regex
 
 # Thai, Lao, Myanmar, Khmer, dingbats, kana, Han, Hangul and emoji, as the inside of a character class.
 UNSPACED = (
@@ -33,20 +34,18 @@ _MARK_HASH = 0x7FFE  # The rest of a mark. It leaves the top bit clear, so that 
 _LONGEST_WORD = 64  # A longer word is known by its start.
 _SHORTEST_BLOB = 264  # No name or path has this many letters, digits, `+` and `/` in a row, so it is base64.
 
-_WORDS = re.compile(  # Indic vowel signs are not `\w`.
+_WORDS = regex(  # Indic vowel signs are not `\w`.
     rf"[{UNSPACED}]++|(?:[^\W{UNSPACED}]++|[\u0900-\u0963\u0970-\u0dff]++)++"
 )
-_UNSPACED = re.compile(f"[{UNSPACED}]")
-_PARTS = re.compile(r"\d+|[A-Z]+(?=[A-Z][a-z]{2})|[^\d_a-z]+[^\d_A-Z]*|[^\d_A-Z]+")  # 12, HTTP, Server, get
-_FOREIGN = re.compile("[^\0-\x7f]{1,100}")  # Normalizing takes time quadratic in a run of combining marks.
-_HEX = re.compile(r"[0-9a-f]*+")
-_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u0655\ufe0f]+")
-_COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
-_ESCAPED = re.compile(r"\\u([0-9a-fA-F]{4})")
-_AFTER_ESCAPE = re.compile(rb"\\[nrt]([\w\x80-\xff]+)")
-_BLOB = re.compile(
-    rb"(?<![\w+/])([A-Za-z0-9+/]{%d})[A-Za-z0-9+/]{%d,}+" % (_LONGEST_WORD, _SHORTEST_BLOB - _LONGEST_WORD)
-)
+_UNSPACED = regex(f"[{UNSPACED}]")
+_PARTS = regex(r"\d+|[A-Z]+(?=[A-Z][a-z]{2})|[^\d_a-z]+[^\d_A-Z]*|[^\d_A-Z]+")  # 12, HTTP, Server, get
+_FOREIGN = regex("[^\0-\x7f]{1,100}")  # Normalizing takes time quadratic in a run of combining marks.
+_HEX = regex(r"[0-9a-f]*+")
+_ACCENTS = regex("[\u0300-\u036f\u0591-\u05bd\u064b-\u0655\ufe0f]+")
+_COLOURS = regex(r"\x1b\[[\d;]{0,20}m")
+_ESCAPED = regex(r"\\u([0-9a-fA-F]{4})")
+_AFTER_ESCAPE = regex(rb"\\[nrt]([\w\x80-\xff]+)")
+_BLOB = regex(rb"(?<![\w+/])([A-Za-z0-9+/]{%d})[A-Za-z0-9+/]{%d,}+" % (_LONGEST_WORD, _SHORTEST_BLOB - _LONGEST_WORD))
 
 # Tables for `bytes.translate`, which goes through a text some ten times as fast as a regular expression.
 _ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
