@@ -22,7 +22,7 @@ from foldline.runtime.search.ranking import Candidate, Ranking, keys_for
 from foldline.runtime.search.terms import MARK_BYTES
 from foldline.runtime.view.text import plain_text, role_of, speaker_of
 
-from .index import Index, Place, off_the_loop, with_index
+from .index import Index, Place, indexed_through, off_the_loop, with_index
 from .reader import LogReader
 
 _SPARE = 20  # Messages that are read beyond the hits asked for, since their text may change their order.
@@ -70,8 +70,12 @@ def date_of(at: int) -> datetime | None:
         return None
 
 
-async def catch_up_index(log: LogReader) -> None:
+async def catch_up_index(log: LogReader, allowed_lag: int = 0) -> None:
     """Index every message logged so far. If this is cancelled, the batches that it has written stay.
+
+    Args:
+        log: The session's log.
+        allowed_lag: Do nothing if the events that the index lacks have no more than about this many bytes.
 
     Raises:
         CorruptLog: An event that was still to be indexed is damaged.
@@ -80,6 +84,10 @@ async def catch_up_index(log: LogReader) -> None:
     async def nothing(index: Index) -> None:
         pass
 
+    if allowed_lag:
+        first, last = await indexed_through(log) + 1, (await log.head()).count
+        if len(await log.store.read(log.session_id, first, last, allowed_lag)) > last - first:
+            return
     await with_index(log, nothing)
 
 

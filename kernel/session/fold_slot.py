@@ -37,6 +37,9 @@ _REASONS: dict[type[Exception], str] = {
     CorruptLog: "corrupt_log",
     StoreError: "store_failed",
 }
+# Bytes of log that a fold leaves unindexed. A search indexes so much in about a tenth of a second, most sessions are
+# never searched, and one large batch costs much less than several small ones.
+_INDEX_LAG = 1_000_000
 _GROWTH_TO_LOOK_AGAIN = 1.1  # After a fold that could do nothing, the view must grow by this factor.
 
 
@@ -122,7 +125,7 @@ class FoldSlot:
     async def _index(self) -> None:
         """What has just been folded is what the model will search for."""
         with suppress(FoldlineError):  # A search brings the index up to date itself, and reports what is wrong.
-            await catch_up_index(self._core.log)
+            await catch_up_index(self._core.log, _INDEX_LAG)
 
     async def _settle(self, job: FoldJob, head: Head, result: Proposal | Crashed | Stopped) -> ContextCompactionOutcome:
         match result:

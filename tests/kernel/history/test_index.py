@@ -38,6 +38,15 @@ def watch_pages(log):
     return stored
 
 
+async def test_an_index_is_left_alone_until_it_lags_by_more_than_is_allowed(log):
+    await write(log, *[says("word " * 200)] * 5)
+    await catch_up_index(log, 10_000)
+    assert await indexed_through(log) == 0
+    await write(log, *[says("word " * 200)] * 10)
+    await catch_up_index(log, 10_000)
+    assert await indexed_through(log) == 15
+
+
 def before_next(log, method, action, *, skipping=0):
     """Run `action` once, just before a later call of one of the store's methods."""
     original = getattr(log.store, method)
