@@ -12,7 +12,7 @@ from foldline.runtime.compaction.policy import CompactionPolicy
 from foldline.runtime.compaction.summarizer import Summarizer
 from foldline.runtime.provider import ModelSettings, Provider, ProviderChain
 from foldline.runtime.turn import Output
-from foldline.runtime.view.render import RECALL_TOOLS
+from foldline.runtime.view.text import RECALL_NAMES
 
 from .hooks import HookChain, Hooks
 from .tools.context import CallContext, Deps
@@ -38,8 +38,8 @@ class Agent(Generic[Deps, Output]):
         deps_type: The type of the `deps` that turns are given. It only informs type checkers.
         name: What other agents call this one, as a tool or in a hand-off.
         description: What they are told of it.
-        hooks: Your code around each input, model call and tool call. They stay in force after a hand-off, and in
-            sub-agents.
+        hooks: Your code around each input, model call and tool call. Those of the agent that a turn is asked of
+            stay in force after any hand-off, and in sub-agents.
         handoffs: The agents to which this one may hand the session. For one that is defined later, such as the agent
             to hand back to, give a function that returns it.
         settings: How the model should answer. The summarizer does not get them.
@@ -139,7 +139,7 @@ class Agent(Generic[Deps, Output]):
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for item in tools:
-        if item.spec.name in named or any(item.spec.name == recall.name for recall in RECALL_TOOLS):
+        if item.spec.name in named or item.spec.name in RECALL_NAMES:
             raise ValueError(f"There is already a tool named {item.spec.name!r}. Give this one another name.")
         named[item.spec.name] = item
     return named

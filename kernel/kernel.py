@@ -223,8 +223,8 @@ class RuntimeKernel(Generic[Deps, Output]):
             deps (Deps): Needed if the turn began with it. So are `output_type` and `settings`.
             output_type (type): As for `process_turn`.
             settings (ModelSettings): As for `process_turn`.
-            only_interrupted (bool): Resume only a turn whose process died. Of several workers that find the same
-                interrupted turn, one then runs it.
+            only_interrupted (bool): Resume only a turn whose process died or shut down. Of several workers that find
+                the same such turn, one then runs it.
 
         Returns:
             The turn as it ended, with the id that it had.

@@ -175,4 +175,4 @@ class FoldPort(SessionPort, Protocol):
         """False while the summarizer keeps failing."""
 
     def spend(self, usage: Sequence[UsageRecorded]) -> None:
-        """These are logged whatever becomes of the fold."""
+        """These are logged whatever becomes of the fold, unless the session is deleted."""

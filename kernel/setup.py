@@ -82,9 +82,12 @@ def in_charge(first: AnyAgent, state: State) -> AnyAgent:
     return first._team.get(state.handed_off.agent, first) if state.handed_off else first
 
 
-def hooks_of(first: AnyAgent, agent: AnyAgent) -> HookChain:
-    """A hand-off does not lift the guards of the agent that the application chose."""
-    return HookChain([*first.hooks, *agent.hooks]) if agent is not first and agent.hooks else first._hook_chain
+def hooks_of(first: AnyAgent, agent: AnyAgent, parent_hooks: HookChain | None = None) -> HookChain:
+    """Neither a hand-off nor a sub-agent lifts the guards of the agent that the application chose."""
+    inherited = parent_hooks.hooks if parent_hooks else []
+    if not inherited and (agent is first or not agent.hooks):
+        return first._hook_chain
+    return HookChain([*inherited, *first.hooks, *agent.hooks])
 
 
 class Plugins:
@@ -95,7 +98,9 @@ class Plugins:
         # Weakly, because an application may well make an agent for each request.
         self._providers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
-    async def set_up(self, first: AnyAgent, agent: AnyAgent, *, with_servers: bool = True) -> Setup:
+    async def set_up(
+        self, first: AnyAgent, agent: AnyAgent, parent_hooks: HookChain | None, *, with_servers: bool = True
+    ) -> Setup:
         """`first` is the agent that the application chose, and `agent` the one that is in charge."""
         self.close_later(agent.provider)
         self.close_later(agent.summarizer)
@@ -107,7 +112,7 @@ class Plugins:
             instructions.append(codec_for(output_type).instruction())
         provider, limits = await _working_provider(agent)
         text = "\n\n".join(filter(None, instructions))
-        return Setup(agent, provider, limits, tools, text, output_type, hooks_of(first, agent))
+        return Setup(agent, provider, limits, tools, text, output_type, hooks_of(first, agent, parent_hooks))
 
     def close_later(self, plugin: object) -> None:
         """`plugin` is a provider, or a summarizer that may have one."""

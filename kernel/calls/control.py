@@ -39,7 +39,8 @@ async def current_setup(kernel: OpenKernel, actor: Actor, chosen: AnyAgent | Non
         return None
     if first.handoffs:
         await actor.core.mailbox.ask(Refresh())
-    return await kernel.plugins.set_up(first, in_charge(first, actor.core.view.state), with_servers=False)
+    agent, parent_hooks = in_charge(first, actor.core.view.state), job.spec.parent_hooks if job else None
+    return await kernel.plugins.set_up(first, agent, parent_hooks, with_servers=False)
 
 
 def hook_context(actor: Actor, setup: Setup) -> HookContext[object]:

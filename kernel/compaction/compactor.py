@@ -37,7 +37,9 @@ async def compact(port: FoldPort, spec: FoldSpec) -> Proposal:
             if not (may_summarize or plan.falls_back):
                 return Proposal(head, outcome=ContextCompactionOutcome("failed", "breaker_open"))
             events = await _summarize(port, spec, plan, may_summarize)
-            return Proposal(head, events, ContextCompactionOutcome("unchanged", "no_gain"), plan.cut.keeps_calls)
+            if not events:
+                return Proposal(head, outcome=ContextCompactionOutcome("unchanged", "no_gain"))
+            return Proposal(head, events, keeps_calls=plan.cut.keeps_calls)
         case _:
             assert_never(plan)
 

@@ -28,7 +28,7 @@ _FENCE_TOKENS = 40  # The tags around a piece, and the framing of its message.
 _COMPLAINT_TOKENS = 48  # What a second attempt adds to the instruction.
 _REASONING_TOKENS = 8192  # Reasoning counts against the output cap, so the cap is well above the summary's budget.
 _WINDOWS_PER_SUMMARY = 5  # A piece, the summary so far and the next summary must all fit one window.
-_MOST_BYTES_PER_TOKEN = 16  # On the wire, with JSON's escapes.
+_WIRE_BYTES_PER_TOKEN = 16  # On the wire, with JSON's escapes.
 _MOST_CHARACTERS_PER_TOKEN = 8
 
 # A model sends nothing while it reads its prompt, and one that runs on two cores reads about 40 tokens a second.
@@ -102,7 +102,7 @@ class ModelSummarizer:
 
     async def _write_in_pieces(self, span: Span, limits: Limits) -> str:
         """Take the span as plain text, a piece at a time, each with the summary of what came before it."""
-        largest_piece = min(limits.context_window * 2 // 3, limits.max_request_bytes // _MOST_BYTES_PER_TOKEN)
+        largest_piece = min(limits.context_window * 2 // 3, limits.max_request_bytes // _WIRE_BYTES_PER_TOKEN)
         summary, oversized = span.previous_summary or "", ""
         if count_tokens(summary) > largest_piece // 2:  # It was written for a larger window.
             summary, oversized = "", summary

@@ -6,8 +6,6 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from foldline.kernel.compaction.breaker import Breaker
 from foldline.kernel.errors import ErrorSource
 from foldline.kernel.hooks import HookChain
@@ -78,9 +76,7 @@ class RunnerPort(ReadingPort):
 
     async def set_up(self, agent: AnyAgent) -> Setup:
         spec = self._job.spec
-        setup = await self._core.host.plugins.set_up(spec.agent, agent)
-        if spec.parent_hooks and spec.parent_hooks.hooks:
-            setup = replace(setup, hooks=HookChain([*spec.parent_hooks.hooks, *setup.hooks.hooks]))
+        setup = await self._core.host.plugins.set_up(spec.agent, agent, spec.parent_hooks)
         self.hooks, self._job.output_type = setup.hooks, spec.output_type or setup.output_type
         return setup
 

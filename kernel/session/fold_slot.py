@@ -40,7 +40,7 @@ _REASONS: dict[type[Exception], str] = {
 # Bytes of log that a fold leaves unindexed. A search indexes so much in about a tenth of a second, most sessions are
 # never searched, and one large batch costs much less than several small ones.
 _INDEX_LAG = 1_000_000
-_GROWTH_TO_LOOK_AGAIN = 1.1  # After a fold that could do nothing, the view must grow by this factor.
+_GROWTH_TO_LOOK_AGAIN = 1.1  # While the breaker is open, the view must grow by this factor between two looks.
 
 
 class FoldSlot:
@@ -82,7 +82,8 @@ class FoldSlot:
     async def compact(self, job: FoldJob) -> FoldJob:
         """A fold by hand displaces an automatic one. Any other joins the fold that is under way."""
         core, by_hand = self._core, job.spec.trigger == "manual"
-        if not (self.current and (not by_hand or self.current.spec.trigger == "manual")):
+        displaces = by_hand and self.current is not None and self.current.spec.trigger != "manual"
+        if displaces or not self.current:
             await core.refresh()
             if self.current:
                 self.current.scope.cancel()
@@ -169,7 +170,10 @@ class FoldSlot:
             return _SUPERSEDED
         await core.take_over()
         if await core.log.head_at(planned.count) != planned:
-            return _SUPERSEDED  # This is no longer the log that the fold was planned for.
+            # This is no longer the log that the fold was planned for. Unless it was only redacted, it is another's.
+            if await core.log.locate_all("redaction", core.view.head, after=planned.count):
+                await core.append(job.spent)
+            return _SUPERSEDED
 
         events: list[Event] = [*job.spent]
         if job is not self.current or self._is_out_of_date(proposal):

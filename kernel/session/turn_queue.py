@@ -31,6 +31,7 @@ from .supervisor import Crashed, Stopped, outcome_of
 
 MAX_QUEUED_TURNS = 1000
 
+_SHUTDOWN = "shutdown"  # The reason of a turn that was stopped because its kernel closed.
 _MAX_REASON = 2000  # Characters.
 
 
@@ -115,7 +116,7 @@ class TurnQueue:
     def _ending_for(self, job: TurnJob, outcome: Ending | Crashed | Stopped) -> Ending:
         match outcome:
             case Stopped():
-                return Ending("stopped", "shutdown" if self._core.host.is_closing else "")
+                return Ending("stopped", _SHUTDOWN if self._core.host.is_closing else "")
             case Crashed(error):
                 job.error = error
                 if job.started_at or not isinstance(error, Blocked | InvalidCall | NotFound | SessionBusy):
@@ -158,7 +159,8 @@ class TurnQueue:
             raise (InvalidCall if view.head else NotFound)(
                 f"Session {log.session_id!r} has no unfinished turn to resume."
             )
-        if job.spec.only_interrupted and view.state.status not in ("running", "interrupted"):
+        was_shut_down = view.state.ended is not None and view.state.ended.reason == _SHUTDOWN
+        if job.spec.only_interrupted and not (was_shut_down or view.state.status in ("running", "interrupted")):
             raise InvalidCall(f"The last turn of session {log.session_id!r} is {view.state.status}, not interrupted.")
         turn_id = view.state.turn_id
         job.turn = await load_turn(log, turn_id, await turn_marks(log, turn_id, view.head), view.head)

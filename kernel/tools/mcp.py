@@ -21,7 +21,7 @@ from foldline.kernel.user_code import contained
 from foldline.runtime.errors import FoldlineError
 from foldline.runtime.log.content import Content, Text, ToolSpec, clean
 from foldline.runtime.secrets import mask_secrets
-from foldline.runtime.view.text import RECALL_TOOLS
+from foldline.runtime.view.text import RECALL_NAMES
 
 from .mcp_content import content_of, offered_names, with_suffix
 from .mcp_link import CONNECT_SECONDS, Link, watching_http
@@ -112,7 +112,7 @@ class Connections:
         if server not in self._open:
             self._open[server] = _Connection(server, self._group)
         tools = await self._open[server].current_tools()
-        reserved = {*taken, *RECALL_TOOLS}
+        reserved = {*taken, *RECALL_NAMES}
         used = reserved | {each.spec.name for each in tools}
         return [_renamed(each, used) if each.spec.name in reserved else each for each in tools]
 

@@ -33,10 +33,9 @@ async def opening_events(
     configured = reconfiguration(state, wanted)
     logged = state.agent
     same_model = logged and (logged.provider, logged.context_window) == (wanted.provider, wanted.context_window)
-    learned = replace(state.learned, max_bytes=0) if same_model else NOTHING_LEARNED
-    budget = Budget.of(setup.agent.policy, setup.limits, learned)
+    budget = Budget.of(setup.agent.policy, setup.limits, state.learned if same_model else NOTHING_LEARNED)
     new = Total(map(size_of, messages))
-    plainly_fits = view.bound() + new.bound <= budget.usable and new.bytes <= budget.max_bytes // 2
+    plainly_fits = view.bound() + new.bound <= budget.usable and new.bytes <= budget.bytes_ceiling // 2
     if configured or not plainly_fits:
         await check_fit(session_id, view, budget, wanted, messages, view.lasting_size(), budget.ceiling)
     return [*supersede(state), TurnStarted(_given(spec)), *configured, *messages]
@@ -96,9 +95,9 @@ async def check_fit(
         setup = size_of_setup(instructions, tools)
     new = Total(size_of(show_user(message)) for message in messages)
     parts = Total([setup]), beside, new
-    if (size := sum(part.bytes for part in parts)) > budget.max_bytes:
+    if (size := sum(part.bytes for part in parts)) > budget.bytes_ceiling:
         raise exhausted(
-            session_id, f"the new message needs a request of {size:,} bytes, and the limit is {budget.max_bytes:,}"
+            session_id, f"the new message needs a request of {size:,} bytes, and the limit is {budget.bytes_ceiling:,}"
         )
     limit -= _SMALLEST_CHECKPOINT if view.messages else 0
     if sum(part.bound for part in parts) <= limit:

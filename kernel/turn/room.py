@@ -97,7 +97,9 @@ class Room:
         """`None` if the request goes out without it. The fold then goes on in the background."""
         never = float("inf")
         is_patient = not sendable or self._folding.policy.deadline is not None
-        spec = FoldSpec(self._folding, trigger, True, never if sendable else began + _LONGEST_WAIT_SECONDS)
+        spec = FoldSpec(
+            self._folding, trigger, urgent=True, needed_by=never if sendable else began + _LONGEST_WAIT_SECONDS
+        )
         with anyio.CancelScope(deadline=never if is_patient else began + _PATIENCE_SECONDS):
             fold = await self._port.wait_for_fold(spec)
             self._last_fold = fold.outcome

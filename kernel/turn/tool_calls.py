@@ -32,7 +32,7 @@ from foldline.runtime.log.recovery import NOT_RUN, error_result
 from foldline.runtime.log.state import OpenCall
 from foldline.runtime.turn import with_arguments
 from foldline.runtime.updates import ToolProgress
-from foldline.runtime.view.text import RECALL_TOOLS
+from foldline.runtime.view.text import RECALL_NAMES
 
 from .call_order import in_groups
 from .results import clipped, failure_result, noting_edits, result_share
@@ -149,7 +149,7 @@ class ToolCalls:
             raise ToolError(f"{NOT_RUN} The conversation has already been handed to another agent.")
         if tool := setup.tools.get(call.name):
             return await tool.run(call.arguments, lambda: port.tool_context(call.id, report_progress))
-        if call.name in RECALL_TOOLS:
+        if call.name in RECALL_NAMES:
             return (Text(await recall(port.log, call, await result_share(port, self._budget, self._count))),)
         offered = ", ".join(spec.name for spec in port.view.tools) or "none"
         raise ToolError(f"There is no tool named {call.name[:100]!r}. The tools are: {offered}.")

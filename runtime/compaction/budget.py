@@ -10,6 +10,8 @@ All sizes are in tokens.
 
 - The *window* is what a request and its reply share.
 - The *ceiling* is the largest request that is sent at all. It leaves room for only a short reply.
+  A window that was only inferred from a refusal (`LimitLearned.ceiling`) moves all the others down and leaves this one
+  where it is, so that a wrong guess causes early folds and never a refused message.
 - *Usable* is the largest request that leaves proper room for a reply. The marks are shares of it.
 - The *floor* is the instructions, the tools, and the messages that survive every fold.
 - The *load* is a request's size, or more if its bytes are nearer to their limit than its tokens are.
@@ -52,6 +54,7 @@ class Budget(Struct, frozen=True, gc=False):
     tail: int
     max_output: int | None
     max_bytes: int
+    bytes_ceiling: int  # Like `ceiling`, it is not lowered by a limit that was only inferred.
 
     @classmethod
     def of(cls, policy: CompactionPolicy, limits: Limits, learned: LimitLearned = NOTHING_LEARNED) -> Budget:
@@ -69,6 +72,7 @@ class Budget(Struct, frozen=True, gc=False):
             tail=min(window // 5, _MAX_TAIL) if policy.tail_tokens is None else policy.tail_tokens,
             max_output=max_output,
             max_bytes=_least(limits.max_request_bytes, learned.max_bytes),
+            bytes_ceiling=limits.max_request_bytes,
         )
 
     def load(self, tokens: int, size_in_bytes: int) -> int:

@@ -15,7 +15,7 @@ _SMALLEST_CEILING = 512
 _SMALLEST_OUTPUT_CAP = 256
 _SMALLEST_WINDOW = 1024  # No server truncates to less.
 _ROUND = 256  # Windows and output caps are multiples of this.
-_MOST_BYTES_PER_TOKEN = 12  # Text that is added always adds a token for this many bytes, unless it is thrown away.
+_BYTES_THAT_ADD_A_TOKEN = 12  # Text that is added always adds a token for this many bytes, unless it is thrown away.
 _NEARLY = 0.95  # Two tokenizers may differ by the rest.
 
 
@@ -63,7 +63,7 @@ def may_be_truncated(view: View, reply: AssistantMessage) -> bool:
         return True
     if not anchor or reported < anchor.tokens // 2:
         return False
-    return reported - anchor.tokens < (view.total.text_bytes - anchor.text_bytes) // _MOST_BYTES_PER_TOKEN
+    return reported - anchor.tokens < (view.total.text_bytes - anchor.text_bytes) // _BYTES_THAT_ADD_A_TOKEN
 
 
 def after_truncation(view: View, reply: AssistantMessage) -> LimitLearned | None:

@@ -79,8 +79,8 @@ def plan_fold(view: View, budget: Budget, policy: CompactionPolicy, occasion: Oc
     previous = view.checkpoint
     native_refused = refused and previous is not None and previous.native is not None
     if cut.after_pruning is not None and not (by_hand or native_refused):
-        stubs = view.stubs(cut.boundary)
-        return Prune(ResultsPruned(cut.boundary, occasion.trigger, cut.before, cut.after_pruning, True, stubs))
+        sizes, stubs = (cut.before, cut.after_pruning), view.stubs(cut.boundary)
+        return Prune(ResultsPruned(cut.boundary, occasion.trigger, *sizes, arguments=True, stubs=stubs))
 
     # To replace a checkpoint that is of no use, the request need only fit. Any other fold must make it shrink.
     degraded = previous is not None and previous.degraded

@@ -22,7 +22,8 @@ class Span(Struct, frozen=True, kw_only=True):
     """What a summarizer is asked to summarize.
 
     Attributes:
-        events: The messages, whole. They follow whatever `previous_summary` tells of.
+        events: The messages that follow whatever `previous_summary` tells of. A result is cut to its start and end if
+            it has over 200,000 characters, or over 2,000 where an earlier fold left it without a summary.
         token_budget: How long the summary may be.
         previous_summary: The summary of everything before `events`, which the new one replaces.
         focus: What the user wants the summary to give most room to.

@@ -14,7 +14,7 @@ from foldline.runtime.log.content import ToolCall
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult
 from foldline.runtime.patterns import regex
 from foldline.runtime.secrets import mask_secrets
-from foldline.runtime.view.text import RECALL_TOOLS, arguments_of
+from foldline.runtime.view.text import RECALL_NAMES, arguments_of
 
 from .errors import reports_failure
 from .excerpts import start_of
@@ -173,7 +173,7 @@ def steps_in(messages: Sequence[Message]) -> list[Step]:
     count = len(messages)
     for place, message in enumerate(messages, 1):
         if isinstance(message, AssistantMessage):
-            made = [Step(message.seq, call, count - place) for call in message.calls if call.name not in RECALL_TOOLS]
+            made = [Step(message.seq, call, count - place) for call in message.calls if call.name not in RECALL_NAMES]
             waiting = {step.call.id: step for step in made}
             steps += made
         elif isinstance(message, ToolResult) and (step := waiting.pop(message.call_id, None)):

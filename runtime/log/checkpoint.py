@@ -143,7 +143,7 @@ _REASONS = {
     "output_length": "the summary was cut off",
     "summary_too_long": "the summary left too little room",
     "rejected": "the summary was rejected in review",
-    "breaker_open": "the summarizer keeps failing",
+    "breaker_open": "folds keep failing, so the summarizer is given a rest",
     "session_busy": "another process is using the session",
     "store_failed": "the checkpoint could not be stored",
     "corrupt_log": "the log is damaged",

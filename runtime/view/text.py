@@ -9,7 +9,9 @@ import msgspec
 from foldline.runtime.log.content import Media, Text, Thinking, ToolCall
 from foldline.runtime.log.events import AssistantMessage, Message, ToolResult
 
-RECALL_TOOLS = frozenset({"search_history", "read_history"})
+from .render import RECALL_TOOLS
+
+RECALL_NAMES = frozenset(tool.name for tool in RECALL_TOOLS)
 _LONGEST_NAME = 64  # Characters, as in the providers' own limit.
 
 
@@ -59,7 +61,7 @@ def plain_text(message: Message) -> str:
                 lines.append(part.text)
             case Thinking() if part.text:
                 lines.append(f"[thinking] {part.text}")
-            case ToolCall() if part.name not in RECALL_TOOLS:
+            case ToolCall() if part.name not in RECALL_NAMES:
                 lines += [f"[call {part.name}]", *(f"{key}: {value}" for key, value in arguments_of(part))]
             case Media():
                 media.append(f"[{part.media_type} {part.name}]" if part.name else f"[{part.media_type}]")
@@ -68,4 +70,4 @@ def plain_text(message: Message) -> str:
 
 def is_recalled(message: Message) -> bool:
     """Whether this only repeats earlier messages."""
-    return isinstance(message, ToolResult) and message.name in RECALL_TOOLS
+    return isinstance(message, ToolResult) and message.name in RECALL_NAMES

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from foldline.kernel import Agent, Blocked, Hooks, InvalidCall, ModelSummarizer, TurnFailed, tool
+from foldline.kernel import Agent, Blocked, Hooks, InvalidCall, ModelSummarizer, ToolContext, TurnFailed, tool
 from foldline.runtime import AssistantMessage, ProviderError, TextDelta, TextReset, ToolResult, UsageRecorded
 from support.model import Model, call, chatter, kernel_for, logged, read
 
@@ -204,5 +204,15 @@ def test_a_class_in_place_of_a_hook_is_named():
 async def test_a_parents_hooks_are_in_force_in_its_sub_agents_sessions():
     scout = Agent(Model([call("find")]), tools=[tool(lambda: SECRET, name="find")], name="scout")
     async with kernel_for(Model([call("scout", task="Find it")]), scout, hooks=[Scrub()]) as kernel:
+        await kernel.process_turn("s", "Go")
+    assert scout.provider.asked[-1].messages[-1].text == "[email]"
+
+
+async def test_steering_a_sub_agent_passes_its_parents_hooks():
+    async def steer(context: ToolContext):
+        await context.kernel.steer(context.session_id, SECRET)
+
+    scout = Agent(Model([call("steer")]), tools=[steer], name="scout")
+    async with kernel_for(Model([call("scout", task="Go")]), scout, hooks=[Scrub()]) as kernel:
         await kernel.process_turn("s", "Go")
     assert scout.provider.asked[-1].messages[-1].text == "[email]"

@@ -211,6 +211,7 @@ async def test_a_kernel_can_be_opened_and_closed_from_different_tasks(tmp_path):
     async with kernel:
         turn = await kernel.read_turn("s")
         assert (turn.status, turn.reason) == ("stopped", "shutdown")
+        assert (await kernel.resume_turn("s", agent=Agent(Model()), only_interrupted=True)).status == "completed"
         for method in kernel.open, kernel.aclose:
             with pytest.raises(InvalidCall):
                 await method()
