@@ -54,9 +54,10 @@ from .sizing.size import estimate_next_request_tokens
 from .sizing.tokens import count_tokens
 from .turn import PendingApproval, PendingResult, Turn
 from .updates import FoldEnded, FoldProgress, FoldStarted, TextDelta, TextReset, ThinkingDelta, ToolProgress, Update
-from .view.render import as_text
+from .view.render import RECALL_TOOLS, as_text
 
 __all__ = [
+    "RECALL_TOOLS",
     "AgentConfigured",
     "ApprovalAnswered",
     "ApprovalRequested",

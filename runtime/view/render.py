@@ -28,6 +28,8 @@ RECALL_TOOLS = (
         '{"type":"object","properties":{"seq":{"type":"integer"},"offset":{"type":"integer"}},"required":["seq"]}',
     ),
 )
+"""The two tools with which a model searches and reads its session's log."""
+
 OPENING = UserMessage((Text("(The conversation begins.)"),), "notice")
 
 _NOTHING = (Text("(empty)"),)

@@ -32,16 +32,21 @@ class Format(Struct, frozen=True):
     write_tool: Callable[[ToolSpec], Json]
     has_system_role: bool = True
 
-    def read(self, given: object) -> list[Message]:
-        """One message or several. A whole response stands for its reply, with its usage."""
-        is_one = isinstance(given, Mapping | Event) or hasattr(given, "model_dump")
-        if isinstance(given, str | bytes) or not (is_one or isinstance(given, Iterable)):
-            raise TypeError(f"A message is a dict, such as {{'role': 'user', 'content': 'Hi'}}, not {given!r:.80}.")
-        items = [given] if is_one else list(given)  # type: ignore[call-overload]
+    def read(self, items: Sequence[Any]) -> list[Message]:
+        """A whole response stands for its reply, with its usage."""
         messages = self.convert(each for item in items for each in _unwrapped(item))
         if other := next((each for each in messages if not isinstance(each, Message)), None):
             raise ValueError(f"Only messages can be appended, and not a {other.type} event.")
         return messages
+
+
+def as_items(given: Any) -> list[Any]:
+    """One message, or several."""
+    if isinstance(given, Mapping | Event) or hasattr(given, "model_dump"):
+        return [given]
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise TypeError(f"A message is a dict, such as {{'role': 'user', 'content': 'Hi'}}, not {given!r:.80}.")
+    return list(given)
 
 
 def _unwrapped(item: Any) -> list[Any]:

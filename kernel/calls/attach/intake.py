@@ -29,18 +29,22 @@ _MOST_STANDING = 0.5  # The share of the usable window that a turn's messages ma
 
 
 async def events_for(
-    port: SessionPort, budget: Budget, setup: AgentConfigured, messages: Sequence[Message], asked_at: int | None
+    port: SessionPort,
+    budget: Budget,
+    setup: AgentConfigured,
+    opening: Sequence[Message],
+    messages: Sequence[Message],
+    asked_at: int | None,
 ) -> list[Event]:
-    """`asked_at` is for a reply that comes first: the last event that its request showed, if that is known.
+    """The events that log `opening`, which are the system messages that a new session begins with, and `messages`.
+
+    `asked_at` is for a reply that comes first: the last event that its request showed, if that is known.
 
     Raises `ContextBudgetExhausted` if the messages end in a request for which no fold could make room.
     """
     view, state = port.view, port.view.state
     paired = _paired(messages, state)
-    events: list[Event] = []
-    if not (view.messages or state.agent or setup.instructions):
-        while paired and _is_system(paired[0]):  # They are the instructions only if nothing stands before them.
-            events.append(paired.pop(0))
+    events = mend_history(opening)
     if not state.agent or state.agent.provider:
         events.append(setup)
     if state.status in ("awaiting_approval", "awaiting_result") and not isinstance(messages[0], ToolResult):
@@ -63,6 +67,13 @@ async def events_for(
     if turn.has_new_request:
         await check_fit(port.session_id, view, budget, setup, turn.requests, view.lasting_size(), budget.ceiling)
     return events
+
+
+def refuse_split_output(view: View) -> None:
+    """Logged apart, the items of one response would be several replies, and each would close the calls before it."""
+    is_shown = bool(view.messages) and view.messages[-1].seq == view.head  # Reasoning that stands alone is not.
+    if view.state.replied == view.head > 0 and (view.state.calls or not is_shown):
+        raise ValueError("Append all the items of a response's output in one call, or the response itself.")
 
 
 class _Turn:
@@ -106,7 +117,7 @@ def _latest_reply(view: View) -> AssistantMessage | None:
     return next((each for each in reversed(view.messages) if isinstance(each, AssistantMessage)), None)
 
 
-def _is_system(message: Message) -> bool:
+def is_system(message: Message) -> bool:
     return isinstance(message, UserMessage) and message.kind == "system"
 
 

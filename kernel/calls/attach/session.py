@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from typing import Any, Self, TypedDict, TypeVar
 
 import msgspec
@@ -34,7 +35,7 @@ from foldline.runtime.log.checkpoint import ContextCompactionOutcome, Trigger
 from foldline.runtime.log.content import ToolCall, ToolSpec, clean
 from foldline.runtime.log.events import AgentConfigured, AssistantMessage, Event, Message, Rewound, UserMessage
 from foldline.runtime.log.foreign import Json, as_text
-from foldline.runtime.log.normalize import user_message
+from foldline.runtime.log.normalize import mend_history, user_message
 from foldline.runtime.log.recovery import supersede
 from foldline.runtime.log.rewind import is_taken_back, remaining_ranges
 from foldline.runtime.provider import Limits, Request
@@ -42,8 +43,8 @@ from foldline.runtime.refusals.exceptions import refusal_from, refusal_in
 from foldline.runtime.view.render import RECALL_TOOLS
 from foldline.runtime.view.view import View
 
-from .formats import FORMATS, FormatName, spec_of, usage_from
-from .intake import events_for
+from .formats import FORMATS, FormatName, as_items, spec_of, usage_from
+from .intake import events_for, is_system, refuse_split_output
 from .port import AttachedPort
 from .requests import Convert, converted, has_lost_its_thinking
 
@@ -186,34 +187,51 @@ class AttachedSession:
             ValueError: A message is malformed, or there is `usage` but no reply.
             ContextBudgetExhausted: The user's new message could never fit the model.
         """
-        given = self._format.read(messages)
+        given = self._format.read(items := as_items(messages))
         if usage is not None:
             given = _with_usage(given, usage)
         if not given:
             return []
         with self._port.connected():
-            prepared = self._prepared if isinstance(given[0], AssistantMessage) else None
+            is_reply = isinstance(given[0], AssistantMessage)
+            prepared = self._prepared if is_reply else None
+            may_be_split = (
+                is_reply and not prepared and self._format is FORMATS["responses"] and given[0] is not items[0]
+            )
             if prepared and self._room and isinstance(given[0], AssistantMessage):
                 reply = replace(given[0], asked_at=prepared.asked_at)
                 await self._room.is_spoiled(reply, prepared.request, self._limits.max_output_tokens)
-            logged = await self._port.edit(partial(self._events_for, given, prepared))
+            logged = await self._port.edit(partial(self._events_for, given, prepared, may_be_split))
             self._take_note(logged)
         return [event for event in logged if isinstance(event, Message)]
 
-    async def _events_for(self, given: list[Message], prepared: _Prepared | None, view: View) -> Sequence[Event]:
-        first = given[0]
-        if isinstance(first, UserMessage) and first.kind == "system":
-            if not (self._instructions_in(view) or view.state.replied) and view.head > len(view.state.system):
-                self.configure(instructions=first.text)  # Something else, such as a pin, was logged first.
-            if first.text == self._instructions_in(view):
-                given = given[1:]  # A loop may well give its system prompt each time that it starts.
-        elif isinstance(first, AssistantMessage) and self._format is FORMATS["responses"] and not prepared:
-            _refuse_split_output(view)
+    async def _events_for(
+        self, given: list[Message], prepared: _Prepared | None, may_be_split: bool, view: View
+    ) -> Sequence[Event]:
+        if may_be_split:
+            refuse_split_output(view)
+        opening, given = self._take_system_prompt(given, view)
+        setup = self._configuration(view)
         if not given:
-            return reconfiguration(view.state, self._configuration(view))
+            return mend_history(opening) or reconfiguration(view.state, setup)
         # Another loop, or a turn, may have replied since the request was prepared.
         asked_at = prepared.asked_at if prepared and view.state.replied <= prepared.asked_at <= view.head else None
-        return await events_for(self._port, self._folding.budget(view), self._configuration(view), given, asked_at)
+        return await events_for(self._port, self._folding.budget(view), setup, opening, given, asked_at)
+
+    def _take_system_prompt(self, given: list[Message], view: View) -> tuple[list[Message], list[Message]]:
+        """The system messages that open the log, which the view takes for its instructions, and then the rest."""
+        if not is_system(first := given[0]):
+            return [], given
+        if not (view.messages or view.instructions or view.state.agent) and self._own_instructions in (
+            None,
+            first.text,
+        ):
+            opening = list(takewhile(is_system, given))
+            return opening, given[len(opening) :]
+        if self._own_instructions is None and not (view.instructions or view.state.replied):
+            self.configure(instructions=first.text)  # Something else, such as a pin, was logged first.
+        # A loop may well give its system prompt each time that it starts.
+        return [], given[1:] if first.text == self._instructions_in(view) else given
 
     def _take_note(self, logged: Sequence[Event]) -> None:
         self._prepared = None
@@ -462,12 +480,3 @@ def _with_usage(messages: list[Message], usage: object) -> list[Message]:
         if isinstance(message, AssistantMessage):
             return [*messages[:place], replace(message, usage=usage_from(usage)), *messages[place + 1 :]]
     raise ValueError("usage belongs to a reply, and there is none among these messages. Append the two together.")
-
-
-def _refuse_split_output(view: View) -> None:
-    """Logged apart, the items of one response would be several replies, and each would close the calls before it."""
-    last = view.messages[-1] if view.messages else None
-    has_fresh_calls = isinstance(last, AssistantMessage) and last.calls and last.seq == view.head
-    only_reasoned = view.state.replied == view.head > 0 and not (last and last.seq == view.head)
-    if has_fresh_calls or only_reasoned:
-        raise ValueError("Append all the items of a response's output in one call, or the response itself.")
