@@ -54,7 +54,9 @@ async def serve(kernel: OpenKernel, request: Request) -> bool:
     if request.message:
         await _say_here(kernel, request.session_id, request.message)
         return True
-    return await stop_here(kernel, request.session_id, Stop(started_by=request.started_by))
+    return await stop_here(
+        kernel, request.session_id, Stop(started_by=request.started_by, queued_too=request.queued_too)
+    )
 
 
 async def stop_here(kernel: OpenKernel, session_id: str, command: Stop) -> bool:
@@ -76,7 +78,7 @@ async def stop(kernel: OpenKernel, session_id: str, *, queued_too: bool = False)
     stopped_here = await stop_here(kernel, session_id, Stop(queued_too=queued_too))
     if runs_here or not (info and info.status == "running" and await log.is_owned()):
         return stopped_here
-    request = Request(new_id("stop"), kernel.store.address, session_id, started_by=info.events)
+    request = Request(new_id("stop"), kernel.store.address, session_id, started_by=info.events, queued_too=queued_too)
     with kernel.peers.asking(request) as ask:
         heard_at = anyio.current_time()
         while not ((reply := await ask()) and reply.is_final):
@@ -94,8 +96,8 @@ async def say(kernel: OpenKernel, session_id: str, message: UserMessage) -> int:
     if (actor and actor.core.running) or not await log.is_owned():
         with suppress(InUseElsewhere):
             return await _say_here(kernel, session_id, message)
-    message = replace(message, delivery_id=new_id("delivery"))
-    with kernel.peers.asking(Request(message.delivery_id, kernel.store.address, session_id, message)) as ask:
+    message = replace(message, delivery_id=message.delivery_id or new_id("delivery"))
+    with kernel.peers.asking(Request(new_id("say"), kernel.store.address, session_id, message)) as ask:
         heard_at = anyio.current_time()
         while not ((reply := await ask()) and reply.is_final):
             actor = kernel.registry.find(session_id)

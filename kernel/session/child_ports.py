@@ -14,7 +14,7 @@ from foldline.kernel.setup import AnyAgent, Setup
 from foldline.kernel.tools.context import CallContext
 from foldline.runtime.log.events import Event, UsageRecorded, UserMessage
 from foldline.runtime.turn import Turn
-from foldline.runtime.updates import FoldStarted, TextDelta, TextReset, ThinkingDelta, Update
+from foldline.runtime.updates import FoldStarted, TextDelta, TextReset, ThinkingDelta, ToolProgress, Update
 from foldline.runtime.view.view import View
 
 from .core import Core
@@ -67,6 +67,8 @@ class RunnerPort(ReadingPort):
             self._job.reply.thinking.append(update.text)
         elif isinstance(update, TextReset):
             self._job.reply.clear()
+        elif isinstance(update, ToolProgress) and update.call_id in self.view.state.calls:
+            self._job.progress[update.call_id] = update
         if self._core.running is self._job:  # A tool that was abandoned may report long after its turn.
             self._core.publish(update)
 

@@ -17,7 +17,7 @@ from foldline.kernel.history.writer import LogWriter
 from foldline.kernel.ports import TurnPort, TurnSpec
 from foldline.kernel.setup import Plugins
 from foldline.kernel.tools.context import CallContext
-from foldline.runtime.log.events import AssistantMessage, Event, TurnEnded, TurnStarted
+from foldline.runtime.log.events import AssistantMessage, Event, ToolResult, TurnEnded, TurnStarted
 from foldline.runtime.log.recovery import recover
 from foldline.runtime.turn import advance
 from foldline.runtime.updates import Update
@@ -135,6 +135,8 @@ class Core:
                     job.started_at, self.running = event.seq, job
                 elif isinstance(event, AssistantMessage):
                     job.reply.clear()
+                elif isinstance(event, ToolResult):
+                    job.progress.pop(event.call_id, None)
             if isinstance(event, TurnEnded):
                 fields = {"session_id": self.session_id, "turn_id": event.turn_id, "status": event.status}
                 tracing.log(logging.INFO, "turn_ended", **fields)

@@ -11,7 +11,7 @@ from foldline.kernel.history.reader import LogReader
 from foldline.kernel.history.replay import load_view
 from foldline.kernel.history.writer import now
 from foldline.runtime.log.events import AssistantMessage, Event, TurnEnded
-from foldline.runtime.updates import Delta, TextDelta, Update
+from foldline.runtime.updates import Delta, TextDelta, ThinkingDelta, Update
 
 from .actor import Actor
 from .core import Core
@@ -22,11 +22,15 @@ _POLL_SECONDS = 0.2  # Signals from other processes can be lost, so the store is
 
 
 def join(core: Core, feed: Feed) -> None:
-    """Have `feed` get the session's updates, starting with the text of the reply in progress."""
-    if core.running:
+    """Have `feed` get the session's updates, starting with the reply so far and how far each running call has come."""
+    if job := core.running:
         feed.put(Logged(core.writer.head.count))
-        if core.running.reply.text:
-            feed.put(TextDelta("".join(core.running.reply.text)))
+        if job.reply.thinking:
+            feed.put(ThinkingDelta("".join(job.reply.thinking)))
+        if job.reply.text:
+            feed.put(TextDelta("".join(job.reply.text)))
+        for progress in job.progress.values():
+            feed.put(progress)
     core.feeds.append(feed)
 
 
@@ -43,8 +47,10 @@ async def follow(
     deltas_follow = 0  # The event after which the feed's next delta was sent.
     reply_given = 0  # The latest reply, or end of a turn, that has been read from the log.
     seemed_dead_at = told_dead_at = 0
+    is_streaming = False  # Deltas are coming in, so their turn is alive and the store need not be asked about it.
     while not feed.closed:
         update = None if after < last else feed.take()
+        is_streaming = isinstance(update, Delta) if update else is_streaming
         if isinstance(update, Event | Logged):
             deltas_follow, last = update.seq, max(last, update.seq)
             if update.seq == after + 1 and not isinstance(update, Logged):
@@ -63,6 +69,10 @@ async def follow(
             if not forever:
                 refuse_self_wait(log, "follow")
             with anyio.move_on_after(_POLL_SECONDS):  # The turn's end may not reach the log, and so not this feed.
+                await feed.wait()
+        elif is_streaming:
+            is_streaming = False
+            with anyio.move_on_after(_POLL_SECONDS):
                 await feed.wait()
         else:
             if not forever:

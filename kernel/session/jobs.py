@@ -15,7 +15,7 @@ from foldline.kernel.ports import FoldSpec, TurnSpec
 from foldline.runtime.log.checkpoint import ContextCompactionOutcome
 from foldline.runtime.log.events import UsageRecorded
 from foldline.runtime.turn import Turn
-from foldline.runtime.updates import Update
+from foldline.runtime.updates import ToolProgress, Update
 
 STOPPED = ContextCompactionOutcome("unchanged", "stopped")
 
@@ -51,6 +51,7 @@ class TurnJob(Job):
     started_at: int = 0  # The `seq` of its `TurnStarted`.
     output_type: object = None  # Its own, or that of the agent in charge.
     reply: ReplyInProgress = field(default_factory=ReplyInProgress)
+    progress: dict[str, ToolProgress] = field(default_factory=dict)  # The latest of each running call, by its id.
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

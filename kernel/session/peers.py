@@ -1,13 +1,15 @@
 """Lets a call that reaches one process act on a turn that runs in another, through the store's signals.
 
 A turn that nobody else follows sends nothing. Signals can be lost, so a request is repeated until it is answered, and
-a reader's interest is renewed for as long as it reads.
+a reader's interest is renewed for as long as it reads. A reader that has missed some updates starts the reply afresh.
 """
 
 from __future__ import annotations
 
 import contextvars
+import itertools
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,6 +24,7 @@ from foldline.kernel.ids import new_id
 from foldline.kernel.stores.base import Store, StoreError
 from foldline.runtime.errors import FoldlineError
 from foldline.runtime.log.events import Event
+from foldline.runtime.updates import TextReset
 
 from .feed import Feed, Logged
 from .follow import join
@@ -41,6 +44,16 @@ class _Asked:
     answered: anyio.Event = field(default_factory=anyio.Event)
 
 
+@dataclass
+class _Reader:
+    """One in this process that follows turns in others."""
+
+    session_id: str
+    feed: Feed
+    id: str = ""  # It has none until it asks for updates, and gets a new one when it starts afresh.
+    received: Counter[str] = field(default_factory=Counter)  # How many `Updates` have come, from each address.
+
+
 class Peers:
     """`serve` does what a request asks for the turn that is running here, and says whether that worked."""
 
@@ -56,7 +69,7 @@ class Peers:
         self._start_task = partial(supervisor.start, contextvars.copy_context(), on_crash=on_crash)
         self._asked: dict[str, _Asked] = {}
         self._serving: set[str] = set()
-        self._readers: dict[str, tuple[str, Feed]] = {}  # Those here that follow turns elsewhere, with their sessions.
+        self._readers: dict[str, _Reader] = {}
         self._renewing: anyio.CancelScope | None = None
         self._relays: dict[str, anyio.CancelScope] = {}  # For the readers elsewhere.
         self._is_closed = False
@@ -101,8 +114,7 @@ class Peers:
                 for reader, session_id in signal.readers.items():
                     self._renew_relay(signal.sender, reader, session_id)
             case Updates() if signal.reader in self._readers:
-                for update in signal.updates:
-                    self._readers[signal.reader][1].put(update)
+                self._deliver(self._readers[signal.reader], signal)
 
     # Requests
 
@@ -143,27 +155,45 @@ class Peers:
     @contextmanager
     def reader(self, session_id: str, feed: Feed) -> Iterator[Callable[[], None]]:
         """Gives a function that has other kernels send the session's updates to `feed`, until the block ends."""
-        reader = new_id("reader")
+        reader = _Reader(session_id, feed)
 
         def ask_others() -> None:
-            if reader not in self._readers and not self._is_closed:
-                self._readers[reader] = session_id, feed
-                self._start_task(partial(self._send, Following(self._store.address, {reader: session_id})))
-                if not self._renewing:
-                    self._renewing = anyio.CancelScope()
-                    self._start_task(partial(self._keep_renewing, self._renewing))
+            if not (reader.id or self._is_closed):
+                self._announce(reader)
 
         try:
             yield ask_others
         finally:
-            self._readers.pop(reader, None)
+            self._readers.pop(reader.id, None)
+
+    def _announce(self, reader: _Reader) -> None:
+        """To the others a new id is a new reader, which they first send the whole reply in progress."""
+        self._readers.pop(reader.id, None)
+        reader.id, reader.received = new_id("reader"), Counter()
+        self._readers[reader.id] = reader
+        self._start_task(partial(self._send, Following(self._store.address, {reader.id: reader.session_id})))
+        if not self._renewing:
+            self._renewing = anyio.CancelScope()
+            self._start_task(partial(self._keep_renewing, self._renewing))
+
+    def _deliver(self, reader: _Reader, signal: Updates) -> None:
+        if signal.number == reader.received[signal.sender]:
+            reader.received[signal.sender] += 1
+            for update in signal.updates:
+                reader.feed.put(update)
+            return
+        # Some were lost, or the sender had given this reader up and has begun again. Either way the text is wrong.
+        actor = self._registry.find(reader.session_id)
+        if not (actor and actor.core.running):  # The text of a turn that runs here did not come by signal.
+            reader.feed.put(TextReset())
+        self._announce(reader)
 
     async def _keep_renewing(self, scope: anyio.CancelScope) -> None:
         try:
             with scope:
                 while self._readers:
                     await anyio.sleep(_RENEW_SECONDS)
-                    if sessions := {reader: session_id for reader, (session_id, _) in self._readers.items()}:
+                    if sessions := {reader.id: reader.session_id for reader in self._readers.values()}:
                         await self._send(Following(self._store.address, sessions))
         finally:
             self._renewing = None
@@ -178,16 +208,16 @@ class Peers:
 
     async def _relay(self, address: str, reader: str, session_id: str) -> None:
         """Every kernel relays, since the session's next turn may run in any of them."""
-        feed = Feed()
+        feed, numbers = Feed(), itertools.count()
         try:
-            # A relay that falls too far behind ends, and the reader still gets all events from the log.
+            # A relay that falls too far behind ends, and the reader's next renewal starts another.
             with self._relays[reader], suppress(FoldlineError), self._registry.lease(session_id) as actor:
                 join(actor.core, feed)
                 try:
                     while not feed.closed:
                         await feed.wait()
                         if batch := _take_batch(feed):
-                            await self._send(Updates(reader, batch), address)
+                            await self._send(Updates(reader, self._store.address, next(numbers), batch), address)
                 finally:
                     actor.core.feeds.remove(feed)
         finally:

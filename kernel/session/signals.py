@@ -35,6 +35,7 @@ class Request(_Signal, frozen=True):
     session_id: str
     message: UserMessage | None = None
     started_by: int = 0
+    queued_too: bool = False
 
 
 class Reply(_Signal, frozen=True):
@@ -66,9 +67,11 @@ class Following(_Signal, frozen=True):
 
 
 class Updates(_Signal, frozen=True):
-    """To the kernel that has this reader."""
+    """To the kernel that has this reader. Each `sender` numbers what it sends a reader from 0, so a loss shows."""
 
     reader: str
+    sender: str
+    number: int
     updates: list[LiveUpdate]
 
 
