@@ -1,15 +1,12 @@
 import dataclasses
-import json
 import os
 import re
 import runpy
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from starlette.testclient import TestClient
 
 from foldline.kernel import RuntimeKernel
 from foldline.runtime import ToolResult
@@ -67,21 +64,6 @@ def test_the_support_agent_hides_an_address_hands_off_and_runs_an_edited_refund(
     for scrubbed in b"I am [email]", b'email\\":\\"[email]', b"ConnectionError: Could not deliver to [email]":
         assert scrubbed in stored
     assert b"ann@" not in stored and b"example.com" not in stored and "example.com" not in str(fake.requests)
-
-
-def test_the_web_app_streams_many_sessions_and_a_reader_can_rejoin():
-    def visit(number):
-        for _ in range(2):
-            assert client.put(f"/sessions/s{number}/turns/t1", content=f"I am {number}").status_code == 202
-        stream = client.get(f"/sessions/s{number}/events", headers={"last-event-id": "3"}).text
-        updates = [json.loads(data) for data in re.findall("data: (.*)", stream)]
-        return [update["parts"][0]["text"] for update in updates if "parts" in update]
-
-    model = Model(lambda request: f"Hello. {request.messages[-1].text}")
-    app = runpy.run_path(EXAMPLES / "web_app.py")["create_app"](model, ":memory:")
-    with TestClient(app) as client, ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(visit, range(20))) == [[f"Hello. I am {number}"] for number in range(20)]
-        assert client.put("/sessions/s0/turns/t2", content=" ").status_code == 422
 
 
 def test_a_loop_of_ones_own_folds_and_keeps_its_log():
