@@ -7,8 +7,9 @@ import sqlite3
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from itertools import starmap
+from itertools import chain, starmap
 from sqlite3 import Connection
+from typing import Any
 
 from foldline.kernel.stores.base import EMPTY, Append, Head, Rewrite, Row, fork_refused, head_moved
 
@@ -42,39 +43,74 @@ END;
 _ROW = "(?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _APPEND = f"INSERT INTO appending VALUES {_ROW}"
 _ONE_STATEMENT_ROWS = 256
+_ROWS_AT_ONCE = 64  # In a long series. So many messages of ordinary length are within the next limit.
 _ONE_STATEMENT_BYTES = 256_000  # A cached statement keeps its last parameters.
 
 
 def append(db: Connection, appends: list[Append]) -> list[None]:
-    now, size = time.time(), 0
-    values: list[tuple[object, ...]] = []
-    for one in appends:
-        previous, last = one.expected.digest, one.rows[-1]
-        for row in one.rows:
-            at = now if row is last else None
-            values.append(
-                (one.session_id, previous, row.seq, row.label, row.digest, row.body, one.parent, at, one.status)
-            )
-            previous = row.digest
-            size += len(row.body)
-    blobs = [(one.session_id, blob) for one in appends for blob in one.blobs]
+    now = time.time()
+    sizes = [len(row.body) for one in appends for row in one.rows]
+    is_small = len(sizes) <= _ONE_STATEMENT_ROWS and sum(sizes) <= _ONE_STATEMENT_BYTES
     try:
-        if not blobs and len(values) <= _ONE_STATEMENT_ROWS and size <= _ONE_STATEMENT_BYTES:
-            db.execute(_APPEND + f", {_ROW}" * (len(values) - 1), [value for row in values for value in row])
+        if is_small and not any([one.blobs for one in appends]):  # noqa: C419
+            values = [value for one in appends for at in range(len(one.rows)) for value in _appending(one, at, now)]
+            db.execute(_APPEND + f", {_ROW}" * (len(sizes) - 1), values)
         else:
             with transaction(db):
-                db.executemany(_APPEND, values)
-                for session_id, blob in blobs:
-                    db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.sha256, blob.data))
-                    db.execute(
-                        f"INSERT OR IGNORE INTO blob_uses VALUES ({_START} + ?2, ?3)",
-                        (session_id, blob.seq, blob.sha256),
-                    )
+                for one in appends:
+                    _append_in_steps(db, one, now)
     except sqlite3.IntegrityError as error:
         if error.sqlite_errorname == "SQLITE_CONSTRAINT_TRIGGER":
             raise head_moved(appends[0].session_id) from None  # The worker narrows a group down to the one at fault.
         raise
     return [None] * len(appends)
+
+
+def _appending(one: Append, at: int, now: float) -> tuple[object, ...]:
+    """One of an append's rows, as the view `appending` takes it."""
+    row, previous = one.rows[at], one.rows[at - 1] if at else one.expected
+    time_if_last = now if at == len(one.rows) - 1 else None
+    return (
+        one.session_id,
+        previous.digest,
+        row.seq,
+        row.label,
+        row.digest,
+        row.body,
+        one.parent,
+        time_if_last,
+        one.status,
+    )
+
+
+def _append_in_steps(db: Connection, one: Append, now: float) -> None:
+    """All other writers wait for a large import, so only its first and last rows go through the slower trigger."""
+    db.execute(_APPEND, _appending(one, 0, now))
+    if between := one.rows[1:-1]:
+        move_head = "UPDATE sessions SET events = ?, digest = ? WHERE id = ? RETURNING key"
+        [(key,)] = db.execute(move_head, (between[-1].seq, between[-1].digest, one.session_id)).fetchall()
+        _put_rows(db, key, between)
+    if len(one.rows) > 1:
+        db.execute(_APPEND, _appending(one, len(one.rows) - 1, now))
+    for blob in one.blobs:
+        db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob.sha256, blob.data))
+        use = one.session_id, blob.seq, blob.sha256
+        db.execute(f"INSERT OR IGNORE INTO blob_uses VALUES ({_START} + ?2, ?3)", use)
+
+
+def _put_rows(db: Connection, key: int, rows: Sequence[Row], verb: str = "INSERT") -> None:
+    _insert(db, f"{verb} INTO events", [(key << 32 | row.seq, row.label, row.digest, row.body) for row in rows])
+
+
+def _insert(db: Connection, into: str, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Insert rows whose last value is their bulk, in few statements."""
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        marks = f"({', '.join('?' * len(some[0]))})"
+        if len(some) == _ROWS_AT_ONCE and sum([len(row[-1]) for row in some]) <= _ONE_STATEMENT_BYTES:
+            db.execute(f"{into} VALUES {', '.join([marks] * len(some))}", list(chain.from_iterable(some)))
+        else:
+            db.executemany(f"{into} VALUES {marks}", some)
 
 
 def _bounded(number: int) -> int:
@@ -178,8 +214,7 @@ def rewrite(db: Connection, rewrites: Sequence[Rewrite]) -> None:
                 "UPDATE sessions SET events = ?, digest = ?, changed_at = ? WHERE id = ? RETURNING key",
                 (one.rows[-1].seq, one.rows[-1].digest, time.time(), one.session_id),
             ).fetchall()
-            rows = ((key << 32 | row.seq, row.label, row.digest, row.body) for row in one.rows)
-            db.executemany("INSERT OR REPLACE INTO events VALUES (?, ?, ?, ?)", rows)
+            _put_rows(db, key, one.rows, "INSERT OR REPLACE")
             db.execute("DELETE FROM index_pages WHERE session = ?", (key,))
             if one.metadata is not None:
                 db.execute("DELETE FROM metadata WHERE id = ?", (one.session_id,))
@@ -202,11 +237,5 @@ def write_index(
         removed = [(session, key) for key, data in pages.items() if data is None]
         db.executemany("DELETE FROM index_pages WHERE session = ? AND key = ?", removed)
         put = [(session, key, data) for key, data in pages.items() if data is not None]
-        for start in range(0, len(put), _ONE_STATEMENT_ROWS):
-            some = put[start : start + _ONE_STATEMENT_ROWS]
-            statement = "INSERT OR REPLACE INTO index_pages VALUES (?, ?, ?)"
-            if len(some) == _ONE_STATEMENT_ROWS and sum(len(data) for _, _, data in some) <= _ONE_STATEMENT_BYTES:
-                db.execute(statement + ", (?, ?, ?)" * (len(some) - 1), [value for page in some for value in page])
-            else:
-                db.executemany(statement, some)
+        _insert(db, "INSERT OR REPLACE INTO index_pages", put)
         return True
