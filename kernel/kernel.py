@@ -326,7 +326,7 @@ class RuntimeKernel(Generic[Deps, Output]):
     def follow(
         self, session_id: str, *, after: int = 0, forever: bool = False
     ) -> AbstractAsyncContextManager[AsyncIterator[Update]]:
-        """Read a session as it happens: logged events, the text of the reply in progress, and then live updates.
+        """Read a session as it happens: logged events, the reply and the calls in progress, and then live updates.
 
         If the turn's process has died, the reader gets a `TurnEnded` with the status `interrupted`. That one is not
         logged yet, and has the `seq` of the last event that is. Leaving the block does not affect the session.

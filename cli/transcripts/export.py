@@ -25,7 +25,7 @@ def read_export(source: Source, records: list[Record], notes: list[str]) -> Tran
     for seq, record in enumerate(records, 1):
         try:
             log.append(msgspec.convert(record.value, Event))
-        except (ValueError, RecursionError) as error:
+        except (msgspec.MsgspecError, RecursionError) as error:
             raise source.error(record, f"it is no event that this release knows ({error})") from None
         if log[-1].seq != seq:
             raise source.error(record, f"event {seq} should be here, not {log[-1].seq}. An export must be whole")

@@ -88,7 +88,7 @@ class Endpoint:
         async def read(answer: Answer) -> T:
             text = await self._text_of(answer)
             if answer.succeeded:
-                with suppress(ValueError, RecursionError):
+                with suppress(msgspec.MsgspecError, ValueError, RecursionError):
                     return msgspec.json.decode(text, type=shape)
             raise _unexpected(answer, text, "the JSON expected")
 

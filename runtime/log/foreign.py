@@ -85,7 +85,7 @@ def naming(item: str, kind: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"{item} has no {error}.") from None
-    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (TypeError, ValueError, msgspec.MsgspecError, AttributeError, RecursionError) as error:
         raise ValueError(f"{item} is not {kind}: {error}") from None
 
 

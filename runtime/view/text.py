@@ -19,7 +19,7 @@ def arguments_of(call: ToolCall) -> list[tuple[str, str]]:
     """Each value in the arguments, however deep, with its nearest key. Text that is not JSON is one value."""
     try:
         pending: list[tuple[str, Any]] = [("", msgspec.json.decode(call.arguments))]
-    except (ValueError, RecursionError):
+    except (msgspec.MsgspecError, RecursionError):
         return [("", call.arguments)]
     values = []
     while pending:

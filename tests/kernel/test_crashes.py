@@ -199,7 +199,7 @@ def soak(name, *arguments):
     return done.returncode, {label.strip(): int(figure.replace(",", "")) for label, figure in rows}
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def test_a_worker_killed_at_random_moments_loses_and_repeats_nothing(store):
     if store == "postgres" and not server_programs():
         pytest.skip("PostgreSQL's server programs are not installed")
