@@ -163,6 +163,9 @@ class TurnPort(RequestPort, Protocol):
     async def complete(self, *events: Event) -> bool:
         """Log the answer and end the turn. False if steering has come that it must hear first: the turn goes on."""
 
+    async def pause(self, call_ids: Sequence[str]) -> bool:
+        """End the turn as waiting for these calls. False if one has been answered meanwhile: the turn goes on."""
+
     def tool_context(self, call_id: str, report: Callable[[str], None]) -> CallContext: ...
 
 

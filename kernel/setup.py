@@ -70,7 +70,7 @@ class Setup(Struct, frozen=True):
             context_window=self.limits.context_window,
             marks=(low, soft, high),
             vendor=getattr(self.provider, "vendor", ""),
-            chain="" if self.provider is self.agent.provider else self.agent.provider.name,
+            chain=", ".join(each.name for each in chain.providers) if (chain := self.agent._provider_chain) else "",
         )
 
     def is_repeatable(self, name: str) -> bool:

@@ -90,7 +90,7 @@ def contained() -> Iterator[None]:
         if any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves):
             raise
         cancellation = anyio.get_cancelled_exc_class()
-        if all(isinstance(leaf, cancellation) for leaf in leaves) and (_in_cancelled_scope() or _is_stopping()):
+        if all(isinstance(leaf, cancellation) for leaf in leaves) and _is_being_cancelled():
             raise
         _raise_plainly(error)
 
@@ -195,6 +195,14 @@ async def _result(function: Callable[..., Awaitable[T] | T], arguments: tuple[ob
 
 def _in_cancelled_scope() -> bool:
     return anyio.current_effective_deadline() == float("-inf")
+
+
+def _is_being_cancelled() -> bool:
+    """By a cancel scope, by a stop, or by asyncio itself, as under `asyncio.timeout` in a hook."""
+    if _in_cancelled_scope() or _is_stopping():
+        return True
+    task = asyncio.current_task() if anyio.get_cancelled_exc_class() is asyncio.CancelledError else None
+    return task is not None and task.cancelling() > 0
 
 
 def _is_stopping() -> bool:

@@ -171,6 +171,10 @@ class CompactingProvider(Protocol):
 class ProviderChain(Protocol):
     """Stands for several providers. The kernel asks it which one to use before each request."""
 
+    @property
+    def providers(self) -> Sequence[Provider]:
+        """All that it chooses among, which is always the same."""
+
     def current(self) -> Provider:
         """The provider that should take the next request."""
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from foldline.kernel.agent import Agent
 from foldline.kernel.errors import ContextBudgetExhausted, InvalidCall, NotFound, TurnFailed, describe
+from foldline.kernel.history.family import status_of_unfinished
 from foldline.kernel.history.reader import LogReader
 from foldline.kernel.history.replay import latest_turn_id, load_turn, load_view, turn_marks
 from foldline.kernel.ids import check_id, new_id
@@ -192,7 +193,7 @@ async def read_turn(kernel: OpenKernel, session_id: str, turn_id: str | None) ->
         if turn.status != "running" or await log.is_owned():
             return _with_output(turn, agent and await _output_type_of(log, turn, agent))
         if await log.head() == head:  # Or else it has ended between the two looks.
-            return replace(turn, status="interrupted")
+            return replace(turn, status=await status_of_unfinished(log, marks[-1]))
 
 
 async def _output_type_of(log: LogReader, turn: Turn[Any], first: Agent[Any, Any]) -> object:

@@ -89,6 +89,11 @@ async def load_view(log: LogReader, head: Head) -> View:
     return view
 
 
+def latest_status(view: View) -> str:
+    """The status of the session's latest turn, or `""`. No checkpoint carries a turn that has completed."""
+    return view.state.status or ("completed" if view.checkpoint and view.origin else "")
+
+
 def needs_new_view(view: View, event: Event) -> bool:
     """Whether `event` changes where the view starts from, so that it cannot simply be applied."""
     if isinstance(event, AgentConfigured):

@@ -17,7 +17,7 @@ from foldline.runtime.log.rewind import remaining_events
 from foldline.runtime.view.view import View
 
 from .reader import PAGE, LogReader
-from .replay import load_view, needs_new_view
+from .replay import latest_status, load_view, needs_new_view
 from .seal import seal
 
 
@@ -113,5 +113,5 @@ class LogWriter:
             elif isinstance(event, TurnEnded) and event.turn_id == turn_id:
                 status = event.status
             elif isinstance(event, Rewound) and event.first <= self.head.count:
-                status = (await load_view(self.log, await self.log.head_at(event.first - 1))).state.status or ""
+                status = latest_status(await load_view(self.log, await self.log.head_at(event.first - 1)))
         return status

@@ -38,6 +38,7 @@ from .messages import (
     Complete,
     End,
     Erase,
+    Pause,
     Propose,
     Refresh,
     Stop,
@@ -152,6 +153,8 @@ class Actor:
                 return await turns.begin(command)
             case Complete(job, events):
                 return await turns.complete(job, events)
+            case Pause(job, call_ids):
+                return await turns.pause(job, call_ids)
             case End(job, ending):
                 await turns.end(job, ending)
             case Stop():

@@ -19,7 +19,7 @@ from foldline.runtime.view.view import View
 
 from .core import Core
 from .jobs import FoldJob, TurnJob
-from .messages import Begin, Commit, Compact, Complete, Refresh, Watch
+from .messages import Begin, Commit, Compact, Complete, Pause, Refresh, Watch
 
 
 class ReadingPort:
@@ -96,6 +96,9 @@ class RunnerPort(ReadingPort):
 
     async def complete(self, *events: Event) -> bool:
         return await self._core.ask_patiently(Complete(self._job, events))
+
+    async def pause(self, call_ids: Sequence[str]) -> bool:
+        return await self._core.ask_patiently(Pause(self._job, call_ids))
 
     def watch(self, look: Look) -> None:
         self._core.mailbox.tell(Watch(look, self._job, contextvars.copy_context()))

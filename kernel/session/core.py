@@ -12,6 +12,7 @@ import anyio
 
 from foldline.kernel import tracing
 from foldline.kernel.errors import ErrorSource, InUseElsewhere
+from foldline.kernel.history.family import status_of_unfinished
 from foldline.kernel.history.reader import LogReader
 from foldline.kernel.history.writer import LogWriter
 from foldline.kernel.ports import TurnPort, TurnSpec
@@ -116,8 +117,10 @@ class Core:
         """Own the session, with its view current, and with no turn left running by a process that died."""
         await self.own()
         await self.refresh()
-        if not self.running and self.view.state.status == "running":
-            await self.append(recover(self.view.state, self.host.is_repeatable))
+        state = self.view.state
+        if not self.running and state.started and state.status == "running":
+            status = await status_of_unfinished(self.log, state.started.seq)
+            await self.append(recover(state, self.host.is_repeatable, status))
 
     async def append(
         self, events: Sequence[Event], *, turn_id: str = "", opening: TurnJob | None = None

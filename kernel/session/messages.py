@@ -79,8 +79,15 @@ class Complete(Command[bool], frozen=True):
     events: Sequence[Event]
 
 
+class Pause(Command[bool], frozen=True):
+    """End the turn as waiting for these calls, unless one of them has been answered."""
+
+    job: TurnJob
+    call_ids: Sequence[str]
+
+
 class End(Command[None], frozen=True):
-    """The runner is gone without completing the turn. Log how it ended."""
+    """The runner is gone without having completed or paused the turn. Log how it ended."""
 
     job: TurnJob
     ending: Ending
@@ -110,4 +117,6 @@ class Propose(Command[ContextCompactionOutcome], frozen=True):
     proposal: Proposal
 
 
-AnyCommand = Submit | Stop | Append | Erase[Any] | Refresh | Begin | Commit | Complete | End | Watch | Compact | Propose
+AnyCommand = (
+    Submit | Stop | Append | Erase[Any] | Refresh | Begin | Commit | Complete | Pause | End | Watch | Compact | Propose
+)

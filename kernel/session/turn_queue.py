@@ -1,6 +1,6 @@
 """The actor's handling of turns: one runs at a time, and the others wait in order.
 
-queued ──► current ── Begin ──► running ── Complete or End ──► done
+queued ──► current ── Begin ──► running ── Complete, Pause or End ──► done
 """
 
 from __future__ import annotations
@@ -201,6 +201,15 @@ class TurnQueue:
             self._vacate(job)
         return has_heard_all
 
+    async def pause(self, job: TurnJob, call_ids: Sequence[str]) -> bool:
+        calls = self._core.view.state.calls
+        if not all(call_id in calls and calls[call_id].is_waiting for call_id in call_ids):
+            return False
+        needs_approval = any(calls[call_id].awaits_approval for call_id in call_ids)
+        await self.commit(job, [TurnEnded("awaiting_approval" if needs_approval else "awaiting_result")])
+        self._vacate(job)
+        return True
+
     async def end(self, job: TurnJob, ending: Ending) -> None:
         try:
             if await self._still_runs(job):
@@ -210,8 +219,7 @@ class TurnQueue:
 
     def _closing_events(self, job: TurnJob, ending: Ending) -> list[Event]:
         state, reply = self._core.view.state, job.reply
-        is_waiting = ending.status in ("awaiting_approval", "awaiting_result")
-        events = [] if is_waiting else close_calls(state.calls.values(), state.turn_id)
+        events = close_calls(state.calls.values(), state.turn_id)
         if reply.keep_if_stopped and (text := clean("".join(reply.text))):
             events.append(AssistantMessage((Text(text),), finish="interrupted", asked_at=reply.asked_at))
         outcome = job.error.turn.context_compaction_outcome if isinstance(job.error, ContextBudgetExhausted) else None

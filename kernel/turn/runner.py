@@ -53,8 +53,10 @@ async def _converse(port: TurnPort, spec: TurnSpec, setup: Setup) -> Ending:
         if port.view.state.calls:
             calls = ToolCalls(port, stepper.setup, stepper.room.budget, stepper.hook_context)
             repeats.note(await calls.run())
-            if waiting := port.view.state.calls.values():
-                return Ending("awaiting_approval" if any(c.awaits_approval for c in waiting) else "awaiting_result")
+            if calls.waiting and await port.pause(calls.waiting):
+                return Ending(port.turn.status)
+            if port.view.state.calls:
+                continue  # An answer came while other calls were running.
             if repeats.is_hopeless:
                 return Ending("limit_reached", "repeated_failure")
             if warning := repeats.warning():

@@ -48,6 +48,7 @@ class ToolCalls:
         self._count = len(port.turn.calls) or 1
         self._answered: list[tuple[ToolCall, ToolResult]] = []
         self._succeeded: set[str] = set()
+        self.waiting: list[str] = []  # The ids of the calls that `run` could not get past.
 
     @property
     def _open(self) -> dict[str, OpenCall]:
@@ -59,12 +60,13 @@ class ToolCalls:
         groups = in_groups(calls, self._setup) if len(calls) > 1 else [calls]
         for group, following in zip(groups, [*groups[1:], []], strict=True):
             unanswered = (self._open[call.id] for call in group if call.id in self._open)
-            ready = [each for each in unanswered if not (each.awaits_approval or each.result_request)]
+            ready = [each for each in unanswered if not each.is_waiting]
             if len(group) == len(ready) == 1:  # A task group would cost more than a quick tool does.
                 await self._answer(ready[0], following)
             elif ready:
                 await self._answer_side_by_side(ready)
-            if any(call.id in self._open for call in group):
+            self.waiting = [call.id for call in group if call.id in self._open]
+            if self.waiting:
                 break
         return self._answered
 

@@ -157,7 +157,7 @@ class AgentConfigured(_Event, frozen=True, tag="agent_configured"):
         context_window: The window that the provider claims.
         marks: The low, soft and high marks, in tokens.
         vendor: Whose service the provider calls, for prices.
-        chain: The name of the `Fallback` that chose this provider, if one did.
+        chain: If a `Fallback` chose this provider, the names of all that it chooses among.
     """
 
     provider: str

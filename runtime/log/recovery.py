@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from .content import Text, ToolCall, clean
-from .events import Event, ToolResult, TurnEnded
+from .events import Event, Status, ToolResult, TurnEnded
 from .state import OpenCall, State
 
 OUTCOME_UNKNOWN = "The call was interrupted: outcome unknown. It may have taken effect, so check before repeating it."
@@ -21,7 +21,7 @@ def close_calls(calls: Iterable[OpenCall], turn_id: str) -> list[Event]:
     return [error_result(each.call, OUTCOME_UNKNOWN if each.may_have_run else NOT_RUN, turn_id) for each in calls]
 
 
-def recover(state: State, is_repeatable: Callable[[str], bool]) -> list[Event]:
+def recover(state: State, is_repeatable: Callable[[str], bool], status: Status = "interrupted") -> list[Event]:
     """Close a turn that nobody is running. Calls that a resumed turn may safely run, or still wait for, stay open."""
     unknown = (
         each
@@ -30,7 +30,7 @@ def recover(state: State, is_repeatable: Callable[[str], bool]) -> list[Event]:
     )
     events = close_calls(unknown, state.turn_id)
     if state.status == "running":
-        events.append(TurnEnded("interrupted", turn_id=state.turn_id))
+        events.append(TurnEnded(status, turn_id=state.turn_id))
     return events
 
 

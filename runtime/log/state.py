@@ -55,6 +55,11 @@ class OpenCall(Struct, gc=False):
     def awaits_approval(self) -> bool:
         return self.approval is not None and self.answer is None
 
+    @property
+    def is_waiting(self) -> bool:
+        """For an approval, or for an external result."""
+        return self.awaits_approval or self.result_request is not None
+
 
 class KeptCall(Struct, frozen=True, gc=False):
     """The newest call of a `keep_latest` tool, with the `seq` of its reply and of its result."""

@@ -1,11 +1,13 @@
 """Hooks see each input, model call and tool call before anything of it is logged."""
 
+import asyncio
+
 import anyio
 import pytest
 
 from foldline.kernel import Agent, Blocked, Hooks, InvalidCall, ModelSummarizer, ToolContext, TurnFailed, tool
 from foldline.runtime import AssistantMessage, ProviderError, TextDelta, TextReset, ToolResult, UsageRecorded
-from support.model import Model, call, chatter, kernel_for, logged, read
+from support.model import Gate, Model, call, chatter, kernel_for, logged, read
 
 pytestmark = pytest.mark.anyio
 
@@ -216,3 +218,23 @@ async def test_steering_a_sub_agent_passes_its_parents_hooks():
     async with kernel_for(Model([call("scout", task="Go")]), scout, hooks=[Scrub()]) as kernel:
         await kernel.process_turn("s", "Go")
     assert scout.provider.asked[-1].messages[-1].text == "[email]"
+
+
+async def within_timeout(call):
+    async with asyncio.timeout(0.01):
+        return await call()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("limited", [within_timeout, lambda call: asyncio.wait_for(call(), 0.01)])
+async def test_a_hook_can_time_a_tool_out_in_asyncios_own_ways(limited):
+    class Impatient(Hooks):
+        async def around_tool(self, context, tool_call, call):
+            try:
+                return await limited(call)
+            except TimeoutError:
+                return "Too slow."
+
+    async with kernel_for(model := Model([call("wait")]), Gate().tool, hooks=[Impatient()]) as kernel:
+        await kernel.process_turn("s", "Go")
+    assert model.last.endswith("Too slow.")

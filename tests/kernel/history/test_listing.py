@@ -1,7 +1,7 @@
 import pytest
 
 from foldline.kernel import Agent, InvalidCall, NotFound, tool
-from support.model import Model, call, chatter, kernel_for, read
+from support.model import Gate, Model, call, chatter, kernel_for, read, words
 from support.stores import *  # noqa: F403
 
 pytestmark = pytest.mark.anyio
@@ -53,3 +53,21 @@ async def test_a_fork_counts_only_its_own_usage():
         await kernel.process_turn("s", "Go")
         await kernel.fork_session("s", "fork")
         assert (await kernel.process_turn("fork", "More")).usage == await kernel.read_usage("fork")
+
+
+async def test_a_fork_of_a_running_turn_is_never_taken_for_what_a_dead_worker_left():
+    async with kernel_for(Model(Gate())) as kernel:
+        await kernel.start_turn("s", "Go")
+        await kernel.fork_session("s", "fork")
+        assert (await kernel.read_turn("fork")).status == "stopped"
+        await kernel.pin("fork", "Be kind.")
+        assert ids(await kernel.list_sessions(status="stopped")) == ["fork"]
+
+
+async def test_a_completed_turn_that_has_been_folded_still_gives_a_fork_and_a_rewind_their_status():
+    async with kernel_for(Model()) as kernel:
+        await kernel.process_turn("s", words(2000))
+        await kernel.compact_session("s")
+        await kernel.fork_session("s", "fork")
+        await kernel.rewind("s", (await kernel.process_turn("s", "More")).turn_id)
+        assert ids(await kernel.list_sessions(status="completed")) == ["fork", "s"]

@@ -4,7 +4,8 @@ import anyio
 import pytest
 
 from foldline.kernel import Agent, InvalidCall, NotFound, RuntimeKernel, ToolContext, ToolError, tool
-from foldline.runtime import ApprovalRequested, ToolCall, ToolProgress, ToolResult
+from foldline.providers import Fallback
+from foldline.runtime import ApprovalRequested, ProviderError, ToolCall, ToolProgress, ToolResult
 from support.model import Gate, Model, call, kernel_for, logged, words
 
 pytestmark = pytest.mark.anyio
@@ -192,3 +193,22 @@ async def test_a_predicate_that_fails_is_reported(traced):
     async with RuntimeKernel(agent, store=":memory:", on_error=reports.append) as kernel:
         assert (await kernel.process_turn("s", "Go")).status == "awaiting_approval"
     assert [type(report.error) for report in reports] == [KeyError]
+
+
+async def test_an_approval_that_comes_while_a_neighbour_still_runs_needs_no_resuming(trace, traced):
+    gate, model = Gate(), Model([calls("wait", "pay")])
+    async with kernel_for(model, gate.tool, traced("pay", needs_approval=True), parallel_tools=True) as kernel:
+        async with kernel.stream_turn("s", "Go") as stream:
+            async for update in stream:
+                if isinstance(update, ApprovalRequested):
+                    await gate.reached.wait()
+                    await kernel.approve("s", update.call_id)
+                    gate.open()
+        assert (stream.turn.status, trace) == ("completed", ["pay(", ")"])
+
+
+async def test_a_turn_can_be_resumed_after_its_provider_has_fallen_back(traced):
+    down, up = Model(lambda request: ProviderError("Down.", "capacity"), name="a"), Model([call("pay")], name="b")
+    async with kernel_for(Fallback(down, up), traced("pay", needs_approval=True)) as kernel:
+        await kernel.approve("s", (await kernel.process_turn("s", "Go")).pending_approvals[0].call_id)
+        assert (await kernel.resume_turn("s")).status == "completed"
