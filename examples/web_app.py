@@ -25,7 +25,7 @@ from starlette.staticfiles import StaticFiles
 
 from foldline import runtime
 from foldline.integrations.vercel_ai import Access, ChatRequest, VercelAIApp
-from foldline.kernel import Agent, ExtractiveSummarizer, NotFound, RuntimeKernel, ToolContext, tool
+from foldline.kernel import Agent, NotFound, RuntimeKernel, ToolContext, tool
 from foldline.providers import ScriptedProvider, from_name
 
 PAGE = Path(__file__).with_name("web_app_page")
@@ -69,8 +69,7 @@ def authorize(request: ChatRequest) -> Access:
 def create_app(provider: runtime.Provider | None = None, store: str = "sessions.db") -> Starlette:
     if not provider and (name := os.environ.get("FOLDLINE_MODEL")):
         provider = from_name(name)
-    summarizer = None if provider else ExtractiveSummarizer()  # The stand-in cannot write a summary.
-    agent: Agent[str] = Agent(provider or StandIn(), "Be helpful.", [send_email], summarizer=summarizer)
+    agent: Agent[str] = Agent(provider or StandIn(), "Be helpful.", [send_email])
     kernel = RuntimeKernel(agent, store=store)
 
     async def list_chats(request: Request) -> JSONResponse:
@@ -111,11 +110,23 @@ def create_app(provider: runtime.Provider | None = None, store: str = "sessions.
 # What answers when there is no model
 
 
+SUMMARY = """## Goal
+Entertain the user.
+## Progress
+Some stories have been told.
+## Key Decisions
+None.
+## Next Steps
+Answer the next message.
+## Critical Context
+This summary is scripted."""
+
+
 class StandIn(ScriptedProvider):
     """Writes at a readable pace. Its window is tiny, so that a few stories are enough to cause a fold."""
 
     def __init__(self, seconds_per_word: float = 0.02) -> None:
-        super().__init__(scripted_reply, context_window=3000)
+        super().__init__(scripted_reply, context_window=4000)
         self._seconds_per_word = seconds_per_word
 
     async def generate(self, request: runtime.Request, emit: runtime.Emit) -> runtime.AssistantMessage:
@@ -130,12 +141,14 @@ class StandIn(ScriptedProvider):
 
 def scripted_reply(request: runtime.Request) -> list[str | runtime.Thinking | runtime.ToolCall]:
     last = request.messages[-1]
+    if isinstance(last, runtime.UserMessage) and last.kind == "notice" and "## Goal" in last.text:  # A fold asks.
+        return [SUMMARY]
     if isinstance(last, runtime.ToolResult):
         return ["Very well, I have sent nothing." if last.is_error else "Done. The email is on its way."]
     if "email" in last.text.lower():
         arguments = '{"to": "team@example.com", "subject": "Lunch on Friday"}'
         return ["I need your approval to send this.", runtime.ToolCall("email", "send_email", arguments)]
-    if "story" in last.text.lower():
+    if "story" in last.text.lower() or last.text == "Continue.":
         return [runtime.Thinking("A journey will do, one day to a paragraph."), "\n\n".join(map(day, range(1, 9)))]
     opening = random.choice(["I hear you.", "Noted.", "Thank you.", "Understood."])
     return [f"{opening} I am only a script, so ask me for a story, or to send an email."]

@@ -34,53 +34,60 @@ function openChat() {
 async function converse(body) {
   chat.connection.abort();
   const { signal } = (chat.connection = new AbortController());
+  chat.running = false;
+  const report = (error) => signal.aborted || showProblem(error);
   showProblem();
-  try {
-    if (body) await showReply(request("api/chat/", { id: chat.id, ...body }, signal));
-  } catch (error) {
-    if (signal.aborted) return;
-    showProblem(error);
-    const sent = body.messages[0];
-    if (sent.role === "user") $("draft").value ||= textOf(sent);
-  }
-  try {
-    await reload(signal);
-    while (chat.messages.at(-1)?.metadata?.status === "running") {
-      chat.messages.at(-1).parts = []; // The stream starts at the beginning of the reply.
-      await showReply(request(route("stream"), undefined, signal));
-      await reload(signal);
-    }
-  } catch (error) {
-    if (signal.aborted) return;
-    showProblem(error);
-    chat.running = false;
-    showMessages();
-  }
+  if (body) await showReply(request("api/chat/", { id: chat.id, ...body }, signal), signal).catch(report);
+  await catchUp(signal).catch(report);
+  const sent = body?.messages[0];
+  const wasRefused = sent?.role === "user" && !chat.messages.some(({ id }) => id === sent.id);
+  if (wasRefused && !signal.aborted) $("draft").value ||= textOf(sent);
 }
 
-async function showReply(responding) {
+async function catchUp(signal) {
+  const isListed = await reload(signal);
+  while (chat.messages.at(-1)?.metadata?.status === "running") {
+    chat.messages.at(-1).parts = []; // The stream starts at the beginning of the reply.
+    await showReply(request(route("stream"), undefined, signal), signal);
+    await reload(signal);
+  }
+  if (!isListed) return;
+  const gauge = await getJson(`api/chats/${encodeURIComponent(chat.id)}/gauge`, signal);
+  await reload(signal); // The gauge has waited for any fold that the turn left running, and that is now in the history.
+  showGauge(gauge);
+}
+
+async function showReply(responding, signal) {
   if (chat.messages.at(-1).role === "user") chat.messages.push({ role: "assistant", parts: [] });
   const reply = chat.messages.at(-1);
   chat.running = true;
   showMessages();
-  const response = await responding;
-  if (response.status === 204) return;
-  showChats().catch(showProblem);
-  for await (const chunk of chunksOf(response)) {
-    apply(reply, chunk);
-    if (chunk.type === "data-fold-progress") $("gauge").classList.toggle("folding", chunk.data.stage !== "ended");
-    keepingPlace(() => $("messages").lastChild.replaceWith(messageElement(reply, chat.messages.length - 1)));
+  try {
+    const response = await responding;
+    if (response.status === 204) return;
+    showChats().catch(showProblem);
+    for await (const chunk of chunksOf(response)) {
+      apply(reply, chunk);
+      if (chunk.type === "data-fold-progress") $("gauge").classList.toggle("folding", chunk.data.stage !== "ended");
+      keepingPlace(() => $("messages").lastChild.replaceWith(messageElement(reply, chat.messages.length - 1)));
+    }
+  } finally {
+    if (!signal.aborted) {
+      chat.running = false;
+      showMessages();
+    }
   }
 }
 
+/** Returns whether the chat exists on the server. */
 async function reload(signal) {
-  // The gauge comes first, because it waits for a fold that the turn has left running.
   const isListed = await showChats(signal);
-  const gauge = isListed && (await getJson(`api/chats/${encodeURIComponent(chat.id)}/gauge`, signal));
-  chat.messages = await getJson(route("messages"), signal);
-  chat.running = false;
-  showMessages();
-  if (gauge) showGauge(gauge);
+  const messages = await getJson(route("messages"), signal);
+  if (JSON.stringify(messages) !== JSON.stringify(chat.messages)) {
+    chat.messages = messages;
+    showMessages();
+  }
+  return isListed;
 }
 
 // What the user can do

@@ -26,7 +26,7 @@ from foldline.kernel import (
     TurnFailed,
 )
 
-from . import commands, ids
+from . import answers, ids, messages
 from .access import Access, Action, Authorize, ChatRequest
 from .asgi import Connection, Receive, Refusal, Scope, Send
 from .commands import Answer, Command, Outcome, Rejoin, Say
@@ -169,10 +169,10 @@ class ChatApp(ABC):
             return await self._rejoin(session)
         async with self._locks.setdefault(session.id, anyio.Lock(fast_acquire=True)):
             if isinstance(command, Say):
-                return await commands.say(session, access, command)
+                return await messages.say(session, access, command)
             if isinstance(command, Answer):
-                return await commands.answer(session, access, command)
-            await commands.resume(session, access)
+                return await answers.answer(session, access, command)
+            await answers.resume(session, access)
             return None
 
     async def _guarded_events(
@@ -191,7 +191,7 @@ def convert(value: object, kind: type[T]) -> T:
     """Part of a body as a struct. Keys that the struct does not have are ignored."""
     try:
         return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except msgspec.ValidationError as error:
         raise Refusal(422, f"The body is not valid: {error!s:.300}") from None
 
 
@@ -217,4 +217,4 @@ def _refusal_for(error: Exception, session: Session) -> Refusal:
 
 
 async def _refuse(connection: Connection, refusal: Refusal) -> None:
-    await connection.respond(refusal.status, {"error": str(refusal).encode(errors="replace").decode()})
+    await connection.respond(refusal.status, {"error": str(refusal)})

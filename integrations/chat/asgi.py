@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, MutableMapping
 from contextlib import aclosing, suppress
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 
 KEEP_ALIVE_SECONDS = 15.0  # Proxies commonly drop a connection that has been silent for 30 s or 60 s.
 
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _UNBUFFERED = {"cache-control": "no-store, no-transform", "x-accel-buffering": "no"}
 
@@ -56,8 +58,7 @@ class Connection:
             raise Refusal(415, "A POST must have the Content-Type application/json.")
         data = await self._read(max_bytes)
         try:
-            # Not msgspec, which refuses the half of an emoji that JavaScript leaves when it cuts a string.
-            body = json.loads(data or b"{}", parse_constant=_refuse_constant)
+            body = _decode(data.decode("utf-8-sig") or "{}")
         except RecursionError:
             raise Refusal(400, "The body is nested too deeply.") from None
         except ValueError as error:
@@ -74,7 +75,7 @@ class Connection:
                 raise Refusal(400, "The body was cut off.")
             data += message.get("body", b"")
             if len(data) > max_bytes:
-                raise Refusal(413, f"The body is over {max_bytes:,} bytes. Only the newest message needs to be sent.")
+                raise Refusal(413, f"The body is over {max_bytes:,} bytes. Earlier messages need not be sent.")
             if not message.get("more_body"):
                 return data
 
@@ -107,7 +108,10 @@ class Connection:
                 pass
             group.cancel_scope.cancel()
 
-        await self._start(200, {"content-type": "text/event-stream; charset=utf-8", **_UNBUFFERED, **headers})
+        try:
+            await self._start(200, {"content-type": "text/event-stream; charset=utf-8", **_UNBUFFERED, **headers})
+        except OSError:
+            return
         async with aclosing(chunks), anyio.create_task_group() as group:
             group.start_soon(keep_alive)
             group.start_soon(notice_leaving)
@@ -121,6 +125,16 @@ class Connection:
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in {**_PRIVATE, **headers}.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+def _decode(text: str) -> object:
+    """JavaScript leaves half of an emoji when it cuts a string. That is replaced here, and msgspec would refuse it."""
+    value = json.loads(text, parse_constant=_refuse_constant)
+    if not _SURROGATE.search(text):
+        return value
+    return json.loads(
+        json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
 
 
 def _refuse_constant(name: str) -> NoReturn:

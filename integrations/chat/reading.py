@@ -72,6 +72,14 @@ class Session:
                         return None
         return None
 
+    async def just_taken_back(self, message_id: str) -> int:
+        """Where the turn began that the latest rewind took back, if that is recent and the turn was this message's."""
+        recent = await self.kernel.read_events(self.id, after=(await self.info()).events - _FIRST_PAGE)
+        if rewind := next((event for event in reversed(recent) if isinstance(event, Rewound)), None):
+            (started,) = await self.kernel.read_events(self.id, after=rewind.first - 1, limit=1)
+            return rewind.first if ids.message_id_of(started.turn_id) == message_id else 0
+        return 0
+
     async def events_of(self, turn: Turn[Any]) -> list[Event]:
         """The turn's events so far, with any steering and folds that came before the next turn."""
         events = await self.kernel.read_events(self.id, after=turn.first_seq - 1)

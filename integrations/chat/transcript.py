@@ -209,7 +209,9 @@ class Transcript:
                 yield from self._withdraw()
                 self._end(update)
             case UserMessage(kind="request"):
-                exchange = self.exchanges[-1] if update.turn_id and self.exchanges else self._begin(update)
+                last = self.exchanges[-1] if self.exchanges else None
+                opens_last = last is not None and last.turn_id == update.turn_id != "" and not last.steps
+                exchange = last if last and opens_last else self._begin(update)
                 exchange.request += update.parts
             case UserMessage(kind="steer"):
                 yield self._place(Steering(ids.made_up("steering", update.seq), update.text, update.seq), update)

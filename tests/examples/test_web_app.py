@@ -1,3 +1,4 @@
+import re
 import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -112,13 +113,13 @@ def test_chromium_drives_the_page(page):
     # The gauge
     gauge = page.locator("#gauge-text")
     expect(gauge).to_contain_text("0 folds")
-    for _ in range(6):
+    for _ in range(8):
         if "0 folds" in gauge.inner_text():
             say("Another story")
             expect(reply).to_contain_text("On day 8")
             finished()
-    expect(gauge).to_contain_text("1 fold")
-    expect(page.locator(".fold")).to_contain_text("The full history is kept.")
+    expect(gauge).to_contain_text(re.compile("[1-9] fold"))
+    expect(page.locator(".fold").first).to_contain_text("The full history is kept.")
 
     # An edit, and another user who opens the same address
     page.once("dialog", lambda dialog: dialog.accept("Hello"))

@@ -190,8 +190,7 @@ async def test_a_bad_request_gets_a_clear_refusal_and_changes_nothing(chat):
             (good | {"messages": [5]}, 422, "Expected `object`"),
             (good | {"messages": [{"role": "user"}]}, 422, "required"),
             (good | {"id": "a\nb", "threadId": "a\nb"}, 422, "chat id"),
-            (good | {"id": "\ud83d", "threadId": "\ud83d"}, 422, "chat id"),
-            (good | {"trigger": "\ud83d", "runId": "\ud83d"}, 422, ""),
+            (good | {"trigger": "\ud83d", "runId": ""}, 422, ""),
             (client.message("Hi", "x" * 201), 422, "message id"),
             (client.message(" \n"), 422, "empty"),
             (client.message(5), 422, "not valid"),
@@ -287,6 +286,26 @@ async def test_regenerating_and_editing_take_back_what_followed_once(chat):
 
 
 @ONE_BACKEND
+@pytest.mark.parametrize("moment", ["before", "after"])
+async def test_an_edit_that_two_workers_get_at_once_is_answered_once(chat, tmp_path, monkeypatch, moment):
+    model, store = Model(), tmp_path / "db"
+    async with chat(model, store=store) as (one, kernel), chat(model, store=store) as (two, _):
+        await one.say("Hi")
+        edit, rewind = one.edit("Hello"), kernel.rewind
+
+        async def overtaken(*arguments):
+            if moment == "after":
+                await rewind(*arguments)
+            assert (await two.post(edit)).text == "OK"
+            if moment == "before":
+                await rewind(*arguments)
+
+        monkeypatch.setattr(kernel, "rewind", overtaken)
+        assert (await one.post(edit)).text == "OK"
+        assert await one.texts() == ["Hello", "OK"] and len(model.asked) == 2
+
+
+@ONE_BACKEND
 async def test_a_message_far_back_and_behind_a_fold_can_be_edited(chat):
     async with chat(model := Model(window=8000)) as (client, kernel):
         await kernel.import_messages("s", chatter(8, 400))
@@ -368,6 +387,28 @@ async def test_a_result_that_is_sent_again_does_not_answer_a_later_call(chat):
             later = await client.post(client.result(*client.calls(asked), "Oslo"))
         assert (await client.post(client.result(*client.calls(later), "Bergen"))).text == "OK"
         assert [result.text for result in await logged(kernel, ToolResult)] == ["Oslo", "Bergen"]
+
+
+@ONE_BACKEND
+@pytest.mark.parametrize(("depth", "status"), [(1, 200), (90, 200), (600, 422)])
+async def test_awkward_json_in_an_answer_is_taken_or_clearly_refused(chat, depth, status):
+    @tool(needs_approval=True)
+    def keep(value: list) -> str:
+        return "Kept."
+
+    value = json.loads("[" * depth + '"\\ud83d", 1e999, 123456789012345678901234567890' + "]" * depth)
+    replies = {"Go": call("keep", value=[]), "Where?": call("locate")}
+    async with chat(Model(lambda request: replies.get(request.messages[-1].text, "OK")), keep, locate) as (client, _):
+
+        async def post(body):
+            return await client.post(json.dumps(body).replace("Infinity", "1e999").encode())
+
+        (approval,) = client.approvals(await client.say("Go"))
+        assert (await post(client.verdict(approval, arguments={"value": value}))).status == status
+        (call_id,) = client.calls(await client.say("Where?", "m2"))
+        takes_json = isinstance(client, VercelClient)  # In AG-UI a result is text, or a list of parts.
+        assert (await post(client.result(call_id, value))).status == (status if takes_json else 422)
+        assert (await client.get("messages")).status == 200
 
 
 # Leaving, coming back, and other workers
