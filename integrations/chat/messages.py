@@ -49,7 +49,7 @@ async def _find_or_start(session: Session, access: Access, message: Say) -> Outc
     if not old:
         is_at_rest = (await session.info()).status in ("", "completed")  # Or else the last turn's calls get closed.
         return Outcome(await _start(session, access, message, turn_id), is_new=is_at_rest)
-    if await _is_retry(session, old, message):
+    if old.turn_id == turn_id or await _is_retry(session, old, message):
         return Outcome(old)
     try:
         await session.kernel.rewind(session.id, old.turn_id)
