@@ -6,6 +6,7 @@ and wakes the server for a head that it can do nothing with.
 
 from __future__ import annotations
 
+import select
 import ssl
 from typing import Any
 
@@ -21,6 +22,8 @@ class _Socket(httpcore.AsyncNetworkStream):
     def __init__(self, stream: httpcore.AsyncNetworkStream) -> None:
         self._stream = stream
         self._head = b""
+        self._readiness = select.poll()
+        self._readiness.register(stream.get_extra_info("socket"), select.POLLIN)
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         if buffer.startswith(b"POST ") and buffer.endswith(b"\r\n\r\n") and not self._head:
@@ -41,4 +44,6 @@ class _Socket(httpcore.AsyncNetworkStream):
         await self._stream.aclose()
 
     def get_extra_info(self, info: str) -> Any:
+        if info == "is_readable":  # Asked before each request. anyio would list all the socket's attributes each time.
+            return bool(self._readiness.poll(0))
         return self._stream.get_extra_info(info)

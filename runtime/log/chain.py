@@ -22,7 +22,7 @@ decode_event = _decoder.decode
 
 def has_media(event: Event) -> bool:
     for part in getattr(event, "parts", ()):  # noqa: SIM110  # `any` takes four times as long, for every event read.
-        if isinstance(part, Media):
+        if type(part) is Media:
             return True
     return False
 
