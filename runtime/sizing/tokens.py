@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import binascii
 import functools
-import lzma
+import itertools
+import zlib
 from typing import TYPE_CHECKING
+
+import msgspec
 
 if TYPE_CHECKING:
     import tiktoken
@@ -23,22 +25,26 @@ _PATTERN = (
 )
 
 
-@functools.cache
-def _encoding() -> tiktoken.Encoding:
+def vocabulary() -> list[bytes]:
+    """The tokens, in order of rank. They are packed to be quick to load, as a MessagePack array under zlib."""
     from importlib import resources
 
+    packed = resources.files(__package__).joinpath("vocabulary/o200k_base.msgpack.zlib").read_bytes()
+    return msgspec.msgpack.decode(zlib.decompress(packed), type=list[bytes])
+
+
+@functools.cache
+def _encoding() -> tiktoken.Encoding:
     import tiktoken
 
-    packed = resources.files(__package__).joinpath("vocabulary/o200k_base.xz").read_bytes()
-    tokens = lzma.decompress(packed).split()[::2]  # Each line is a token and its rank, in order of rank.
-    ranks = {binascii.a2b_base64(token): rank for rank, token in enumerate(tokens)}
+    ranks = dict(zip(vocabulary(), itertools.count()))
     encoding = tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
     ranks.clear()  # The encoder has made its own copy, and this one takes 25 MB.
     return encoding
 
 
 def count_tokens(text: str) -> int:
-    """The first call builds the tokenizer, which takes about half a second."""
+    """The first call builds the tokenizer, which takes about a sixth of a second."""
     return sum(len(_encoding().encode_ordinary(text[at : at + _SLICE])) for at in range(0, len(text), _SLICE))
 
 
