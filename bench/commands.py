@@ -26,6 +26,10 @@ COMMANDS = (
     "fork s copy",
     "export s -o export.jsonl",
     "import back export.jsonl",
+    "sessions",
+    "backup backup.db",
+    "redact s order-7",
+    "delete s --yes",
 )
 CHROMIUM_FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run "

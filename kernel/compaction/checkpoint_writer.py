@@ -53,7 +53,7 @@ class CheckpointWriter:
     async def prepare(cls, port: FoldPort, spec: FoldSpec, plan: Summarize) -> CheckpointWriter:
         log, boundary = port.log, plan.cut.boundary
         coverage = Coverage(boundary, (await log.head_at(boundary)).digest.hex())
-        gone = await log.taken_back((await log.head()).count)
+        gone = await log.taken_back((await log.head()).count, after=plan.previous.summarized if plan.previous else 0)
         messages = await _messages(log, plan.previous.coverage.boundary + 1 if plan.previous else 1, boundary, gone)
         return cls(port, spec, await to_thread.run_sync(Draft, plan, coverage, messages, spec.checkpoint_id), gone)
 

@@ -76,9 +76,9 @@ class LogReader:
             last = some[-1] - 1 if len(some) == _LABELS_AT_ONCE else 0
         return found[::-1]
 
-    async def taken_back(self, last: int) -> list[range]:
-        """The ranges of `seq` that the rewinds up to the event `last` took back, in order."""
-        return taken_back([await self.event(seq) for seq in await self.locate_all("rewind", last)])
+    async def taken_back(self, last: int, after: int = 0) -> list[range]:
+        """The ranges of `seq` that the rewinds up to `last` took back, in order, less those that end by `after`."""
+        return taken_back([await self.event(seq) for seq in await self.locate_all("rewind", last, after)])
 
     async def pages(self, first: int, last: int, stubs: Mapping[int, Event] = _NO_STUBS) -> AsyncIterator[Page]:
         """Events `first` to `last`, which must exist, each with its row. Their media has no data yet.

@@ -25,7 +25,7 @@ from foldline.runtime.log.events import (
     TurnStarted,
     UserMessage,
 )
-from foldline.runtime.log.rewind import is_taken_back, remaining_ranges
+from foldline.runtime.log.rewind import is_taken_back, remaining_ranges, taken_back
 from foldline.runtime.log.state import as_carried
 from foldline.runtime.turn import Turn, advance
 from foldline.runtime.view.render import as_text
@@ -74,9 +74,10 @@ async def load_view(log: LogReader, head: Head) -> View:
     """The view after `head`: its newest usable checkpoint, what that carries, and the tail."""
     if not head.count:
         return View()
-    gone = await log.taken_back(head.count)
-    checkpoint = await _usable_checkpoint(log, head.count, gone)
+    rewinds = _Rewinds(log, await log.locate_all("rewind", head.count))
+    checkpoint = await _usable_checkpoint(log, head.count, rewinds)
     boundary = checkpoint.coverage.boundary if checkpoint else 0
+    gone = await rewinds.taken_back(after=boundary)
     view = View(checkpoint, await _carried(log, checkpoint.carried) if checkpoint else ())
     stubs = await _stubs(log, boundary, head.count, gone)
     for first, last in remaining_ranges(boundary + 1, head.count, gone):
@@ -101,15 +102,29 @@ def needs_new_view(view: View, event: Event) -> bool:
     return isinstance(event, CheckpointRecorded | Rewound)
 
 
-async def _usable_checkpoint(log: LogReader, last: int, gone: Sequence[range]) -> HistoryCompactCheckpoint | None:
+class _Rewinds:
+    """A log's rewinds, which are at `seqs`. Each is read only once it matters, and those behind a checkpoint do not."""
+
+    def __init__(self, log: LogReader, seqs: list[int]) -> None:
+        self._log, self._unread = log, seqs
+        self._newest_first: list[Event] = []
+
+    async def taken_back(self, after: int) -> list[range]:
+        """As `LogReader.taken_back`."""
+        while self._unread and self._unread[-1] > after:
+            self._newest_first.append(await self._log.event(self._unread.pop()))
+        return taken_back(reversed(self._newest_first))
+
+
+async def _usable_checkpoint(log: LogReader, last: int, rewinds: _Rewinds) -> HistoryCompactCheckpoint | None:
     before = last
-    while found := await _newest(log, "checkpoint", before, gone):
+    while found := await _newest(log, "checkpoint", before, rewinds):
         before = found.seq - 1
         if not isinstance(found, CheckpointRecorded):
             continue
         checkpoint = found.checkpoint
         if checkpoint.native:
-            agent = await _newest(log, "agent", last, gone)
+            agent = await _newest(log, "agent", last, rewinds)
             if not (isinstance(agent, AgentConfigured) and checkpoint.serves(agent.provider)):
                 continue
         if (await log.head_at(checkpoint.coverage.boundary)).digest.hex() == checkpoint.source_digest:
@@ -117,9 +132,9 @@ async def _usable_checkpoint(log: LogReader, last: int, gone: Sequence[range]) -
     return None
 
 
-async def _newest(log: LogReader, label: str, last: int, gone: Sequence[range]) -> Event | None:
+async def _newest(log: LogReader, label: str, last: int, rewinds: _Rewinds) -> Event | None:
     while found := await log.locate(label, last):
-        if not is_taken_back(found[0], gone):
+        if not is_taken_back(found[0], await rewinds.taken_back(after=found[0])):
             return await log.event(found[0])
         last = found[0] - 1
     return None
@@ -173,7 +188,7 @@ async def turn_marks(log: LogReader, turn_id: str, last: int, *, even_taken_back
     """
     if not (marks := await log.locate_all(turn_label(turn_id), last)):
         return []
-    gone = await log.taken_back(last)
+    gone = await log.taken_back(last, after=marks[0])
     standing = [seq for seq in marks if not is_taken_back(seq, gone)]
     if standing or not even_taken_back:
         return standing
