@@ -1,5 +1,6 @@
 """Hooks for mkdocs. They add the README, the API reference, and the source files that pages link to."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -19,7 +20,11 @@ def on_files(files, config):
     add("index.md", readme.replace("](../docs/", "]("))
     for package in PACKAGES:
         add(f"api/{package}.md", f"::: foldline.{package}")
-    add("api/integrations.md", "::: foldline.integrations\n    options: {show_submodules: true}")
+    modules = (
+        each.name for each in pkgutil.iter_modules([str(ROOT / "integrations")]) if not each.name.startswith("_")
+    )
+    sections = (f"::: foldline.integrations.{module}\n    options: {{heading_level: 2}}" for module in modules)
+    add("api/integrations.md", "\n\n".join(["::: foldline.integrations", *sections]))
     for path in {path for page in files.documentation_pages() for path in _LINK_TO_SOURCE.findall(page.content_string)}:
         add(_page_of(path), _listing(path))
     return files
