@@ -18,6 +18,7 @@ from foldline.kernel.setup import Setup
 from foldline.kernel.turn.admission import check_fit
 from foldline.runtime.compaction.budget import Budget
 from foldline.runtime.log.events import (
+    AgentConfigured,
     ApprovalAnswered,
     Event,
     Rewound,
@@ -31,7 +32,7 @@ from foldline.runtime.log.redact import Eraser
 from foldline.runtime.log.state import OpenCall, State
 from foldline.runtime.view.view import View
 
-MOST_LASTING = 0.75  # The share of the window that instructions, pins and unheard steering may take.
+_MOST_LASTING = 0.75  # The share of the window that instructions, pins and unheard steering may take.
 
 
 async def standing_message(log: LogReader, message: UserMessage, setup: Setup | None, view: View) -> Sequence[Event]:
@@ -43,11 +44,18 @@ async def standing_message(log: LogReader, message: UserMessage, setup: Setup | 
         return []
     if setup:
         budget = Budget.of(setup.agent.policy, setup.limits, state.learned)
-        fit = partial(check_fit, log.session_id, view, budget, setup.configuration(), [message])
-        await fit(view.lasting_size(), min(budget.ceiling, int(budget.window * MOST_LASTING)))
-        if state.status == "running":
-            await fit(view.standing_size(), budget.ceiling)
+        await check_room_beside(log.session_id, view, budget, setup.configuration(), message)
     return [replace(message, turn_id=state.turn_id) if steering and state.status != "completed" else message]
+
+
+async def check_room_beside(
+    session_id: str, view: View, budget: Budget, agent: AgentConfigured, message: UserMessage
+) -> None:
+    """Raise `ContextBudgetExhausted` unless a request would still fit beside this pin or steer."""
+    fit = partial(check_fit, session_id, view, budget, agent, [message])
+    await fit(view.lasting_size(), min(budget.ceiling, int(budget.window * _MOST_LASTING)))
+    if view.state.status == "running":
+        await fit(view.standing_size(), budget.ceiling)
 
 
 async def unpin(session_id: str, pin_id: int, view: View) -> Sequence[Event]:

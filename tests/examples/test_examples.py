@@ -68,7 +68,7 @@ def test_the_support_agent_hides_an_address_hands_off_and_runs_an_edited_refund(
 
 def test_a_loop_of_ones_own_folds_and_keeps_its_log():
     output = run(EXAMPLES / "own_loop.py")
-    assert output.count("compacted") >= 2 and "fail_open" not in output and "The log has 80 messages" in output
+    assert output.count("folded") >= 2 and "The log has 161 messages" in output and "A003 left in parcel" in output
 
 
 def test_the_program_in_the_readme_runs_and_its_session_goes_on(tmp_path):

@@ -25,7 +25,7 @@ from foldline.kernel.session import edits
 from foldline.kernel.session.jobs import FoldJob, refuse_self_wait
 from foldline.kernel.setup import Folding
 from foldline.kernel.tools.recall import recall
-from foldline.kernel.turn.admission import check_fit, reconfiguration
+from foldline.kernel.turn.admission import reconfiguration
 from foldline.kernel.turn.results import result_share
 from foldline.kernel.turn.room import MAX_REFUSALS, Room
 from foldline.runtime.compaction.budget import Budget
@@ -41,6 +41,7 @@ from foldline.runtime.log.rewind import is_taken_back, remaining_ranges
 from foldline.runtime.provider import Limits, Request
 from foldline.runtime.refusals.exceptions import refusal_from, refusal_in
 from foldline.runtime.view.render import RECALL_TOOLS
+from foldline.runtime.view.text import RECALL_NAMES
 from foldline.runtime.view.view import View
 
 from .formats import FORMATS, FormatName, as_items, spec_of, usage_from
@@ -52,7 +53,6 @@ T = TypeVar("T")
 
 ToolDefinition = Mapping[str, Any] | ToolSpec
 
-_RECALL_NAMES = frozenset(tool.name for tool in RECALL_TOOLS)
 _FIRST_PAGE = 8  # Events. Most readers of the newest messages want only one or two.
 
 
@@ -137,7 +137,7 @@ class AttachedSession:
         if not isinstance(instructions, str | None):
             raise TypeError(f"instructions must be a str, not {type(instructions).__name__}.")
         if tools is not None:
-            own = [(tool, spec) for tool in tools if (spec := spec_of(tool)).name not in _RECALL_NAMES]
+            own = [(tool, spec) for tool in tools if (spec := spec_of(tool)).name not in RECALL_NAMES]
             self._own_tools, self._own_specs = [tool for tool, _ in own], tuple(spec for _, spec in own)
         if instructions is not None:
             self.instructions = self._own_instructions = clean(instructions)
@@ -357,7 +357,7 @@ class AttachedSession:
         Returns:
             The text for the model, which says so if the arguments were wrong. `None` if it is some other tool.
         """
-        if name not in _RECALL_NAMES:
+        if name not in RECALL_NAMES:
             return None
         port = self._port
         with port.connected():
@@ -387,8 +387,7 @@ class AttachedSession:
 
         async def if_it_fits(view: View) -> Sequence[Event]:
             budget, setup = self._folding.budget(view), self._configuration(view)
-            limit = min(budget.ceiling, int(budget.window * edits.MOST_LASTING))
-            await check_fit(self.session_id, view, budget, setup, [pin], view.lasting_size(), limit)
+            await edits.check_room_beside(self.session_id, view, budget, setup, pin)
             return [pin]
 
         with self._port.connected():
