@@ -1,6 +1,7 @@
 import pytest
 
-from foldline.runtime import Rewound
+from foldline.runtime import Rewound, Thinking
+from support.fake_anthropic import FakeAnthropic
 from support.frameworks import PydanticAI, Server
 from support.model import call, logged, words
 
@@ -69,3 +70,27 @@ async def test_a_call_that_waits_for_approval_stays_open(kernel):
         approvals = theirs.DeferredToolResults(approvals={"a": True})
         await app.agent.run(message_history=first.all_messages(), deferred_tool_results=approvals, **options)
     assert said(server)[1:] == ["Pay", None, "Paid."]
+
+
+async def test_signed_thinking_goes_back_to_anthropic_until_a_fold(kernel):
+    from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    from foldline.integrations.pydantic_ai import FoldlineCapability
+
+    def look() -> str:
+        return words(300)
+
+    script = [[Thinking(f"Step {step}"), call("look", f"c{step}")] for step in range(14)]
+    with FakeAnthropic(script, window=4000) as server:
+        url, connections = server.url.removesuffix("/v1"), DefaultAsyncHttpxClient()
+        provider = AnthropicProvider(
+            anthropic_client=AsyncAnthropic(base_url=url, api_key="none", http_client=connections)
+        )
+        model = AnthropicModel("fake", provider=provider, settings={"max_tokens": 500})
+        agent = theirs.Agent(model, tools=[look], capabilities=[FoldlineCapability(kernel, context_window=4000)])
+        async with agent.run_stream("Go", conversation_id="s") as result:
+            assert await result.get_output() == "OK"
+    counts = [str(body["messages"]).count("signature") for body in server.requests]
+    assert counts[:3] == [0, 1, 2] and counts[-1] < 14 and server.refusals == []
