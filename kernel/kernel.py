@@ -280,6 +280,9 @@ class RuntimeKernel(Generic[Deps, Output]):
 
         Returns:
             The turn as it stands. To see the rest, `follow` the session after `turn.first_seq - 1`.
+
+        Raises:
+            InvalidCall: It was still queued when the session was rewound or deleted, or the kernel closed.
         """
         return await turns.start_turn(self._open, session_id, turns.turn_spec(self._open, prompt, options))
 

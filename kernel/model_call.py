@@ -66,7 +66,20 @@ class HookedProvider:
         self._provider, self._context = provider, context
         self._hooks = HookChain(hooks.hooks)
         self._hooks.holds_deltas = False  # No reader sees a summary's deltas. They show that it is making progress.
-        self.name, self.model, self.vendor = provider.name, model_name(provider), getattr(provider, "vendor", "")
+
+    # Those of a `Fallback` change with the provider that answers.
+
+    @property
+    def name(self) -> str:
+        return self._provider.name
+
+    @property
+    def model(self) -> str:
+        return model_name(self._provider)
+
+    @property
+    def vendor(self) -> str:
+        return getattr(self._provider, "vendor", "")
 
     async def limits(self) -> Limits:
         return await self._provider.limits()

@@ -39,6 +39,7 @@ class Folding(Struct, frozen=True):
     provider: Provider | None = None
     hooks: HookChain | None = None
     hook_context: HookContext[Any] | None = None
+    chain: Provider | None = None  # The `Fallback` that chose `provider`. A summary goes through it too.
 
     def budget(self, view: View) -> Budget:
         logged = view.state.agent
@@ -58,7 +59,9 @@ class Setup(Struct, frozen=True):
     hooks: HookChain
 
     def folding(self, context: HookContext[Any]) -> Folding:
-        return Folding(self.agent.policy, self.limits, self.agent.summarizer, self.provider, self.hooks, context)
+        agent = self.agent
+        chain = agent.provider if agent._provider_chain else None
+        return Folding(agent.policy, self.limits, agent.summarizer, self.provider, self.hooks, context, chain)
 
     def configuration(self) -> AgentConfigured:
         low, soft, high = Budget.of(self.agent.policy, self.limits).marks

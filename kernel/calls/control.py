@@ -10,7 +10,6 @@ import anyio
 from msgspec.structs import replace
 
 from foldline.kernel.errors import InUseElsewhere, SessionBusy
-from foldline.kernel.history.seal import steer_label
 from foldline.kernel.hooks import HookContext
 from foldline.kernel.ids import check_id, new_id
 from foldline.kernel.ports import FoldSpec
@@ -125,7 +124,7 @@ async def _say_here(kernel: OpenKernel, session_id: str, message: UserMessage) -
 
 async def _delivered_at(kernel: OpenKernel, session_id: str, message: UserMessage) -> int:
     log = kernel.log(session_id)
-    return next(iter(await log.locate(steer_label(message.delivery_id), (await log.head()).count)), 0)
+    return await edits.delivered_at(log, message, (await log.head()).count)
 
 
 async def create(kernel: OpenKernel, session_id: str) -> None:

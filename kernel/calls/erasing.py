@@ -12,7 +12,7 @@ from foldline.kernel.history.redaction import Redaction
 from foldline.kernel.ids import check_id
 from foldline.kernel.session import edits
 from foldline.kernel.session.jobs import refuse_self_wait
-from foldline.kernel.session.messages import Append, Erase, Stop
+from foldline.kernel.session.messages import Append, Erase, HoldQueue, Stop
 from foldline.runtime.log.redact import Eraser
 
 from .control import stop, stop_here
@@ -35,9 +35,13 @@ async def redact(kernel: OpenKernel, session_id: str, text: str) -> Redaction:
     await log.existing_head()
     with kernel.registry.lease(session_id) as actor:
         refuse_self_wait(actor.core.log, "redact")
-        await stop(kernel, session_id, queued_too=True)
-        await actor.core.ask_patiently(Append(partial(edits.calls_holding, eraser)))
-        changed = await _erase(kernel, session_id, partial(redaction.redact, kernel.store, eraser))
+        actor.core.mailbox.tell(HoldQueue(True))  # Turns that are queued run afterwards.
+        try:
+            await stop(kernel, session_id)
+            await actor.core.ask_patiently(Append(partial(edits.calls_holding, eraser)))
+            changed = await _erase(kernel, session_id, partial(redaction.redact, kernel.store, eraser))
+        finally:
+            actor.core.mailbox.tell(HoldQueue(False))
     return Redaction(session_id, changed, await redaction.forks_holding(log, eraser))
 
 

@@ -129,7 +129,10 @@ async def start_turn(kernel: OpenKernel, session_id: str, spec: TurnSpec) -> Tur
         job = await actor.core.mailbox.ask(Submit(job))
         if job.durable and not (job.started_at or job.done.is_set()):
             await job.durable.wait()
-    return job.turn if job.started_at else _result_of(job)
+    turn = job.turn if job.started_at else _result_of(job)
+    if not turn.first_seq:
+        raise InvalidCall(f"A turn of session {session_id!r} was stopped before it began, so nothing was logged.")
+    return turn
 
 
 @asynccontextmanager

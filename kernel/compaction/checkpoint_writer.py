@@ -105,7 +105,7 @@ class CheckpointWriter:
 
     def _summarizer(self) -> Summarizer:
         folding = self._spec.folding
-        own_model = ModelSummarizer(folding.provider) if folding.provider else None
+        own_model = ModelSummarizer(folding.chain or folding.provider) if folding.provider else None
         summarize = self._spec.summarize or folding.summarizer or own_model or ExtractiveSummarizer()
         if isinstance(summarize, ModelSummarizer) and folding.hooks and folding.hooks.around_model:
             assert folding.hook_context

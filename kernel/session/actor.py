@@ -38,6 +38,7 @@ from .messages import (
     Complete,
     End,
     Erase,
+    HoldQueue,
     Pause,
     Propose,
     Refresh,
@@ -159,6 +160,8 @@ class Actor:
                 await turns.end(job, ending)
             case Stop():
                 return self._stop(command)
+            case HoldQueue(holds):
+                turns.hold(holds)
             case Watch():
                 folds.watch(command)
             case Compact(fold):

@@ -29,6 +29,7 @@ from foldline.runtime.log.events import (
 )
 from foldline.runtime.log.recovery import close_calls, supersede
 from foldline.runtime.log.redact import Eraser
+from foldline.runtime.log.rewind import is_taken_back
 from foldline.runtime.log.state import OpenCall, State
 from foldline.runtime.view.view import View
 
@@ -40,7 +41,7 @@ async def standing_message(log: LogReader, message: UserMessage, setup: Setup | 
     state, steering = view.state, message.kind == "steer"
     if steering and not view.head:
         raise NotFound(f"There is no session {log.session_id!r}.")
-    if message.delivery_id and await log.locate(steer_label(message.delivery_id), view.head):
+    if message.delivery_id and await delivered_at(log, message, view.head):
         return []
     if setup:
         budget = Budget.of(setup.agent.policy, setup.limits, state.learned)
@@ -56,6 +57,12 @@ async def check_room_beside(
     await fit(view.lasting_size(), min(budget.ceiling, int(budget.window * _MOST_LASTING)))
     if view.state.status == "running":
         await fit(view.standing_size(), budget.ceiling)
+
+
+async def delivered_at(log: LogReader, message: UserMessage, last: int) -> int:
+    """The event that logged this message already, or 0. Its id is free again once that has been taken back."""
+    found = await log.locate(steer_label(message.delivery_id), last)
+    return found[0] if found and not is_taken_back(found[0], await log.taken_back(last)) else 0
 
 
 async def unpin(session_id: str, pin_id: int, view: View) -> Sequence[Event]:

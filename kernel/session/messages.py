@@ -42,6 +42,12 @@ class Stop(Command[list[Job]], frozen=True):
     started_by: int | None = None  # Spare a turn that started after this event, since the caller cannot have meant it.
 
 
+class HoldQueue(Command[None], frozen=True):
+    """Start no queued turn until each such hold has been ended by another of these, with `holds` false."""
+
+    holds: bool
+
+
 class Append(Command[list[Event]], frozen=True):
     """Log whatever `edit` makes of the current view. Answered with the logged events."""
 
@@ -118,5 +124,18 @@ class Propose(Command[ContextCompactionOutcome], frozen=True):
 
 
 AnyCommand = (
-    Submit | Stop | Append | Erase[Any] | Refresh | Begin | Commit | Complete | Pause | End | Watch | Compact | Propose
+    Submit
+    | Stop
+    | HoldQueue
+    | Append
+    | Erase[Any]
+    | Refresh
+    | Begin
+    | Commit
+    | Complete
+    | Pause
+    | End
+    | Watch
+    | Compact
+    | Propose
 )

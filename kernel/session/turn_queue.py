@@ -40,6 +40,7 @@ class TurnQueue:
         self._core, self._on_begin = core, on_begin
         self.waiting: deque[TurnJob] = deque()
         self.current: TurnJob | None = None
+        self._holds = 0
         self.unfinished: set[TurnJob] = set()  # Those above, and one that has ended but not yet told its caller.
 
     def submit(self, job: TurnJob) -> TurnJob:
@@ -68,10 +69,14 @@ class TurnQueue:
             self.waiting.remove(job)
             self.finish(job)
 
+    def hold(self, holds: bool) -> None:
+        self._holds += 1 if holds else -1
+        self._start_next()
+
     def _start_next(self) -> None:
         while self.waiting and self._core.host.is_closing:
             self.finish(self.waiting.popleft())
-        if self.waiting and not self.current:
+        if self.waiting and not (self.current or self._holds):
             self.current = job = self.waiting.popleft()
             self._core.start_child(job.context, "turn", partial(self._attend, job))
 

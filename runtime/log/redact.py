@@ -27,6 +27,7 @@ MARKER = "[redacted]"
 
 _SHORTEST = 3  # Characters. Anything shorter is in nearly every word.
 _TELLING = 6  # Characters. A start or an end of the text that is this long gives some of it away.
+_PIECE = 10  # Characters. Any passage of twice this length from its middle holds one whole piece.
 
 # Fields that tie events together or have a fixed set of values. Nothing that a user or a tool wrote is in them.
 _STRUCTURAL = frozenset(
@@ -42,7 +43,10 @@ class Eraser:
     def __init__(self, text: str) -> None:
         if not isinstance(text, str) or len(text.strip()) < _SHORTEST:
             raise ValueError(f"The text to redact must be a str of {_SHORTEST} characters or more.")
-        self._text = text = clean(text)
+        text = clean(text)
+        squeezed = " ".join(text.split())
+        middle = (squeezed[at : at + _PIECE] for at in range(0, len(squeezed) - _PIECE + 1, _PIECE))
+        self._pieces = {squeezed[:_TELLING], squeezed[-_TELLING:], *middle}
         # A tool's result is often JSON or holds a URL, and JSON is often found within JSON.
         forms = {text, quote(text), quote(text, safe=""), quote_plus(text)}
         for _ in range(2):
@@ -56,13 +60,13 @@ class Eraser:
 
     def has_a_piece(self, text: str) -> bool:
         """Whether `text` may hold the text cut short, or with its spaces changed, as a passage of history can."""
-        squeezed = " ".join(self._text.split())
-        return squeezed[:_TELLING] in text or squeezed[-_TELLING:] in text
+        squeezed = " ".join(text.split())
+        return any(piece in squeezed for piece in self._pieces)
 
     def event(self, event: Event) -> Event:
         """The event without the text. If it does not hold the text, the result is equal to it."""
         if isinstance(event, UserMessage | AssistantMessage | ToolResult):
-            event = replace(event, parts=self._joined(event.parts))
+            event = replace(event, parts=self._joined(event.parts), extra=self._numbers(event.extra))
         event = self.value(event)
         if isinstance(event, ToolResult) and event.clip >= len(event.text):
             return replace(event, clip=0)
@@ -97,14 +101,16 @@ class Eraser:
             erased = self._numbers(self.value(value))
         except (msgspec.MsgspecError, RecursionError):
             return self.text(text)
-        return self.text(text if erased == value else msgspec.json.encode(erased).decode())
+        if erased == value and not (self._pattern.search(text) and _has_repeated_keys(text)):
+            return text
+        return msgspec.json.encode(erased).decode()
 
-    def _numbers(self, value: object) -> object:
-        if isinstance(value, dict):
-            return {key: self._numbers(item) for key, item in value.items()}
+    def _numbers(self, value: Any) -> Any:
+        if isinstance(value, dict):  # What is under `$shapes` is Foldline's own, and its numbers are places.
+            return {key: item if key == "$shapes" else self._numbers(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._numbers(item) for item in value]
-        is_hit = isinstance(value, int | float) and self._pattern.search(str(value))
+        is_hit = type(value) in (int, float) and self._pattern.search(str(value))
         return self.text(str(value)) if is_hit else value
 
     def _joined(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -117,6 +123,13 @@ class Eraser:
                     whole if part is texts[0] else part for part in parts if part is texts[0] or part not in texts
                 )
         return parts
+
+
+def _has_repeated_keys(text: str) -> bool:
+    """Decoding keeps only a key's last value, so the text could be in an earlier one."""
+    repeats: list[bool] = []
+    json.loads(text, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
+    return any(repeats)
 
 
 def without_provider_state(reply: AssistantMessage) -> AssistantMessage:

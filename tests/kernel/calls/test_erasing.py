@@ -8,7 +8,7 @@ from foldline.kernel import Agent, ExtractiveSummarizer, NotFound, RuntimeKernel
 from foldline.kernel.session import core
 from foldline.kernel.stores import open_store
 from foldline.runtime import AssistantMessage, CheckpointRecorded, Opaque, Text, Thinking, ToolCall, ToolResult
-from support.model import SUMMARY, Gate, Model, call, chatter, kernel_for, logged, words
+from support.model import SUMMARY, Gate, Model, call, chatter, idle, kernel_for, logged, words
 from support.stores import *  # noqa: F403
 
 pytestmark = pytest.mark.anyio
@@ -156,3 +156,42 @@ async def test_a_fork_is_told_that_its_sources_sub_agent_holds_the_text():
         await kernel.process_turn("s", "Go")
         await kernel.fork_session("s", "fork")
         assert (await kernel.redact("fork", SECRET)).forks == ("s",)
+
+
+async def test_turns_that_are_queued_run_after_a_redaction():
+    gate = Gate()
+    async with kernel_for(Model([call("wait")]), gate.tool) as kernel:
+        await kernel.start_turn("s", SECRET)
+        await gate.reached.wait()
+        async with kernel.stream_turn("s", "Queued") as stream:
+            await kernel.redact("s", SECRET)
+            await idle(kernel)
+        assert stream.turn.status == "completed"
+
+
+async def test_a_passage_that_the_model_recalled_from_the_middle_of_a_long_text_goes_too():
+    letter = f"Dear all,\n{words(300)}\nthe vault opens with plum-4471\n{words(300, 1)}\nYours"
+    async with kernel_for(Model(["Read.", call("search_history", query="vault")]), lookup) as kernel:
+        for prompt in letter, "What opens it?":
+            await kernel.process_turn("s", prompt)
+        assert "plum-4471" in (await logged(kernel, ToolResult))[0].text
+        await kernel.redact("s", letter)
+        assert "plum-4471" not in str(await kernel.read_events("s"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "left"),
+    [('{"a": "x\\nick"}', "nick", '{"a": "x\\nick"}'), ('{"a": "nick", "a": 1}', "nick", '{"a":1}')],
+)
+async def test_arguments_stay_json_and_keep_nothing_of_the_text(arguments, text, left):
+    async with kernel_for(Model([ToolCall("c", "lookup", arguments)]), lookup) as kernel:
+        await kernel.process_turn("s", "Go")
+        await kernel.redact("s", text)
+        assert (await logged(kernel, AssistantMessage))[0].calls[0].arguments == left
+
+
+async def test_a_number_among_an_imported_messages_other_keys_is_erased():
+    async with kernel_for(Model()) as kernel:
+        await kernel.import_messages("s", [{"role": "user", "content": "Hi", "metadata": {"phone": 4155550123}}])
+        await kernel.redact("s", "4155550123")
+        assert (await kernel.export_messages("s"))[0]["metadata"] == {"phone": "[redacted]"}

@@ -1,3 +1,4 @@
+import anyio
 import pytest
 
 from foldline.kernel import InvalidCall, NotFound, RuntimeKernel, tool
@@ -100,3 +101,25 @@ async def test_an_imported_branch_may_start_between_a_call_and_its_result():
     messages = model.asked[-1].messages[2:]
     assert [type(message) for message in messages[1:3]] == [AssistantMessage, ToolResult]
     assert "outcome unknown" in messages[2].text and [m.text for m in messages[3:]] == ["Never mind", "New.", "After"]
+
+
+async def test_a_steers_id_counts_once_until_it_is_taken_back():
+    async with kernel_for(Model()) as kernel:
+        for _ in range(2):
+            turn = await kernel.process_turn("s", "Go")
+            for _ in range(2):
+                await kernel.steer("s", "Hurry.", steer_id="x")
+            assert await texts(kernel) == ["Go", "OK", "Hurry."]
+            await kernel.rewind("s", turn.turn_id)
+
+
+async def test_a_start_that_a_rewind_takes_out_of_the_queue_says_so():
+    async def start():
+        with pytest.raises(InvalidCall, match="nothing was logged"):
+            await kernel.start_turn("s", "Queued")
+
+    async with kernel_for(Model(Gate())) as kernel, anyio.create_task_group() as group:
+        turn = await kernel.start_turn("s", "Go")
+        group.start_soon(start)
+        await anyio.wait_all_tasks_blocked()
+        await kernel.rewind("s", turn.turn_id)

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from foldline.kernel import Agent, RuntimeKernel, tool
 from foldline.kernel.history.seal import seal
 from foldline.kernel.stores import open_store
-from foldline.runtime import CheckpointRecorded, CompactionPolicy, ResultsPruned, ToolResult
+from foldline.providers import Fallback
+from foldline.runtime import CheckpointRecorded, CompactionPolicy, ProviderError, ResultsPruned, ToolResult
 from support.model import Model, call, chatter, idle, kernel_for, logged, read, shown, words
 from support.promises import check_requests
 
@@ -135,3 +136,12 @@ async def test_cancelling_a_fold_lets_the_summarizer_clean_up(anyio_backend):
             await kernel.compact_session("s", summarize=summarize)
         await idle(kernel)
     assert cleaned == [True]
+
+
+async def test_a_summary_falls_back_to_the_next_provider_too():
+    down = Model(name="a", summary=lambda request: ProviderError("Down.", "capacity"))
+    async with kernel_for(Fallback(down, Model(name="b"))) as kernel:
+        await kernel.import_messages("s", chatter(20))
+        await kernel.process_turn("s", "Go")
+        assert (await kernel.compact_session("s")).kind == "compacted"
+        assert (await kernel.read_context("s")).checkpoint.author == "model:b"
