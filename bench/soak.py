@@ -13,7 +13,15 @@ from pathlib import Path
 import anyio
 
 from foldline.kernel import CorruptLog, RuntimeKernel
-from foldline.runtime import AssistantMessage, CheckpointRecorded, ToolResult, TurnEnded, TurnStarted, UserMessage
+from foldline.runtime import (
+    AssistantMessage,
+    CheckpointRecorded,
+    ToolResult,
+    TurnEnded,
+    TurnStarted,
+    UserMessage,
+    remaining_events,
+)
 from tests.support.postgres import Cluster, sql
 
 from . import soak_worker
@@ -94,7 +102,9 @@ class Rig:
         found["event"] = [note for note in notes["event"] if tuple(note) not in prints]
         answers = {(name, *answer) for name, log in logs.items() for answer in _answers(log, found["interleaved"])}
         found["turn"] = [note for note in notes["answered"] if tuple(note) not in answers or note[1] not in note[2]]
-        requests = Counter(event.text for event in logged if isinstance(event, UserMessage) and event.kind == "request")
+        # A turn's id is free again after a rewind, so a retry may then log its request anew.
+        standing = [event for log in logs.values() for event in remaining_events(log)]
+        requests = Counter(each.text for each in standing if isinstance(each, UserMessage) and each.kind == "request")
         found["doubled"] = [text for text, count in requests.items() if count > 1]
         runs = Counter(map(tuple, notes["ran"]))
         again = [call for call, count in runs.items() if count > 1]

@@ -344,13 +344,16 @@ class RuntimeKernel(Generic[Deps, Output]):
         """
         return control.following(self._open, session_id, after, forever)
 
-    async def steer(self, session_id: str, text: str, *, steer_id: str | None = None) -> None:
+    async def steer(
+        self, session_id: str, text: str, *, steer_id: str | None = None, agent: Agent[Any, Any] | None = None
+    ) -> None:
         """Log a message that the running turn hears at its next step. With no turn running, the next one hears it.
 
         Args:
             session_id: The session.
             text: The message. It is durable when this returns.
             steer_id: An id for the message. A second call with the same id does nothing.
+            agent: The agent whose hooks and window apply if no turn is running, in place of the kernel's.
 
         Raises:
             NotFound: There is no such session.
@@ -358,7 +361,8 @@ class RuntimeKernel(Generic[Deps, Output]):
             ContextBudgetExhausted: It would leave no room for a request.
         """
         delivery_id = "" if steer_id is None else check_id(steer_id, "steer id")
-        await control.say(self._open, session_id, replace(user_message(text, "steer"), delivery_id=delivery_id))
+        message = replace(user_message(text, "steer"), delivery_id=delivery_id)
+        await control.say(self._open, session_id, message, agent)
 
     async def stop(self, session_id: str) -> bool:
         """End the session's running turn, and the fold beside it, and wait until they have ended.
@@ -373,12 +377,13 @@ class RuntimeKernel(Generic[Deps, Output]):
         """
         return await control.stop(self._open, session_id)
 
-    async def pin(self, session_id: str, text: str) -> int:
+    async def pin(self, session_id: str, text: str, *, agent: Agent[Any, Any] | None = None) -> int:
         """Add a standing rule, which survives every fold word for word.
 
         Args:
             session_id: The session.
             text: The rule.
+            agent: The agent whose hooks and window apply if no turn is running, in place of the kernel's.
 
         Returns:
             The pin's id, for `unpin`.
@@ -387,7 +392,7 @@ class RuntimeKernel(Generic[Deps, Output]):
             Blocked: A hook refused it.
             ContextBudgetExhausted: It would leave no room for a request.
         """
-        return await control.say(self._open, session_id, user_message(text, "pin"))
+        return await control.say(self._open, session_id, user_message(text, "pin"), agent)
 
     async def unpin(self, session_id: str, pin_id: int) -> None:
         """Withdraw a pin. The model is told that it no longer applies.
@@ -726,7 +731,7 @@ class RuntimeKernel(Generic[Deps, Output]):
 
         Args:
             session_id: The session.
-            text: Matched exactly, and also as JSON and URLs escape it. It is replaced by `[redacted]`.
+            text: Matched exactly, and also as JSON, URLs and HTML escape it. It is replaced by `[redacted]`.
 
         Returns:
             How many events held it, and which forks still do.

@@ -19,6 +19,7 @@ from .log.events import (
     CompactionFailed,
     Event,
     Finish,
+    Message,
     ResultRequested,
     ResultsPruned,
     Status,
@@ -152,3 +153,16 @@ def advance(turn: Turn[Output], event: Event) -> Turn[Output]:
         case CheckpointRecorded() | ResultsPruned() | CompactionFailed():
             return replace(turn, context_compaction_outcome=outcome_of(event))
     return turn
+
+
+def add_as_run(messages: list[Message], event: Event) -> None:
+    """Add `event` to a list of a log's messages, in which each call has the arguments that it ran with."""
+    if isinstance(event, Message):
+        messages.append(event)
+    elif isinstance(event, ApprovalAnswered) and event.arguments:
+        for place in range(len(messages) - 1, -1, -1):
+            if isinstance(reply := messages[place], AssistantMessage):
+                edited = {call: with_arguments(call, event) for call in reply.calls if call.id == event.call_id}
+                parts = (edited.get(part, part) if isinstance(part, ToolCall) else part for part in reply.parts)
+                messages[place] = replace(reply, parts=tuple(parts))
+                return

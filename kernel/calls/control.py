@@ -10,6 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from foldline.kernel.errors import InUseElsewhere, SessionBusy
+from foldline.kernel.history.writer import in_use
 from foldline.kernel.hooks import HookContext
 from foldline.kernel.ids import check_id, new_id
 from foldline.kernel.ports import FoldSpec
@@ -89,12 +90,11 @@ async def stop(kernel: OpenKernel, session_id: str, *, queued_too: bool = False)
     return reply.succeeded or stopped_here or (await log.head()).count > info.events
 
 
-async def say(kernel: OpenKernel, session_id: str, message: UserMessage) -> int:
+async def say(kernel: OpenKernel, session_id: str, message: UserMessage, agent: AnyAgent | None) -> int:
     """Log steering or a pin exactly once, here or in the process that runs the turn. Returns its `seq`."""
-    log, actor = kernel.log(session_id), kernel.registry.find(session_id)
-    if (actor and actor.core.running) or not await log.is_owned():
-        with suppress(InUseElsewhere):
-            return await _say_here(kernel, session_id, message)
+    log = kernel.log(session_id)
+    with suppress(InUseElsewhere):
+        return await _say_here(kernel, session_id, message, agent)
     message = replace(message, delivery_id=message.delivery_id or new_id("delivery"))
     with kernel.peers.asking(Request(new_id("say"), kernel.store.address, session_id, message)) as ask:
         heard_at = anyio.current_time()
@@ -102,7 +102,7 @@ async def say(kernel: OpenKernel, session_id: str, message: UserMessage) -> int:
             actor = kernel.registry.find(session_id)
             if (actor and actor.core.running) or not await log.is_owned():
                 with suppress(InUseElsewhere):
-                    return await _say_here(kernel, session_id, message)
+                    return await _say_here(kernel, session_id, message, agent)
             heard_at = anyio.current_time() if reply else heard_at
             _check_patience(session_id, heard_at)
     reply.raise_any_error(session_id)
@@ -114,9 +114,12 @@ def _check_patience(session_id: str, heard_at: float) -> None:
         raise SessionBusy(f"Session {session_id!r} is in use by another kernel, which does not answer. Try again.")
 
 
-async def _say_here(kernel: OpenKernel, session_id: str, message: UserMessage) -> int:
+async def _say_here(kernel: OpenKernel, session_id: str, message: UserMessage, agent: AnyAgent | None = None) -> int:
     with kernel.registry.lease(session_id) as actor:
-        if setup := await current_setup(kernel, actor):
+        setup = await current_setup(kernel, actor, None if actor.turns.current else agent)
+        if setup and setup.hooks.on_input:
+            if not actor.is_working and await actor.core.log.is_owned():
+                raise in_use(session_id)  # The running turn's hooks will see the message, so these need not.
             message = await setup.hooks.screen(hook_context(actor, setup), message)
         logged = await actor.core.mailbox.ask(Append(partial(edits.standing_message, actor.core.log, message, setup)))
     return logged[0].seq if logged else await _delivered_at(kernel, session_id, message)

@@ -21,10 +21,11 @@ from foldline.runtime.compaction.summarizer import Summarizer, summarize_span
 from foldline.runtime.errors import SummaryRejected
 from foldline.runtime.log.checkpoint import Coverage, HistoryCompactCheckpoint
 from foldline.runtime.log.content import Usage
-from foldline.runtime.log.events import Event, Message, ToolResult, UsageRecorded
+from foldline.runtime.log.events import Message, ToolResult, UsageRecorded
 from foldline.runtime.log.rewind import remaining_ranges
 from foldline.runtime.provider import CompactingProvider, model_name
 from foldline.runtime.sizing.size import size_of
+from foldline.runtime.turn import add_as_run
 from foldline.runtime.updates import FoldProgress
 from foldline.runtime.view.render import show_result
 
@@ -146,17 +147,15 @@ class CheckpointWriter:
 
 
 async def _messages(log: LogReader, first: int, last: int, gone: Sequence[range]) -> list[Message]:
-    return [
-        _shortened(event, _LONGEST_RESULT)
-        for run in remaining_ranges(first, last, gone)
-        async for page in log.pages(*run)
-        for _, event in page
-        if isinstance(event, Message)
-    ]
+    messages: list[Message] = []
+    for run in remaining_ranges(first, last, gone):
+        async for page in log.pages(*run):
+            for _, event in page:
+                add_as_run(messages, _shortened(event, _LONGEST_RESULT) if isinstance(event, Message) else event)
+    return messages
 
 
-def _shortened(event: Event, length: int) -> Message:
-    assert isinstance(event, Message)
+def _shortened(event: Message, length: int) -> Message:
     if not isinstance(event, ToolResult) or len(event.text) <= length:
         return event
     return replace(show_result(replace(event, clip=min(event.clip or length, length))), clip=0)

@@ -32,6 +32,7 @@ from foldline.runtime.log.events import (
 )
 from foldline.runtime.log.redact import MARKER, Eraser, without_provider_state
 from foldline.runtime.sizing.tokens import count_tokens
+from foldline.runtime.turn import add_as_run
 from foldline.runtime.view.text import is_recalled
 
 from .family import descendants
@@ -119,9 +120,8 @@ class _Rewriter:
                 self._write(event := self._without_traces(event))
             else:
                 self._digests.append(row.digest)
-            if isinstance(event, Message):
-                self._messages.append(event)
-            elif isinstance(event, Rewound):
+            add_as_run(self._messages, event)
+            if isinstance(event, Rewound):
                 self._messages = [message for message in self._messages if message.seq < event.first]
             elif isinstance(event, CheckpointRecorded) and isinstance(old, CheckpointRecorded):
                 self._checkpoints[old.checkpoint.checkpoint_id] = event.checkpoint

@@ -16,7 +16,7 @@ from foldline.runtime.log.events import ApprovalAnswered, ToolResult
 from foldline.runtime.log.recovery import error_result
 from foldline.runtime.secrets import mask_secrets
 from foldline.runtime.sizing.tokens import count_bytes
-from foldline.runtime.view.render import clip_length
+from foldline.runtime.view.render import EDITED, clip_length
 
 
 def failure_result(call: ToolCall, error: Exception) -> ToolResult:
@@ -28,8 +28,7 @@ def noting_edits(result: ToolResult, answer: ApprovalAnswered | None) -> ToolRes
     """The model still sees the call as it wrote it, so it must be told if other arguments were used."""
     if not (answer and answer.arguments):
         return result
-    note = Text(f"The call was approved with these arguments in place of yours: {answer.arguments}")
-    return replace(result, parts=(note, *result.parts))
+    return replace(result, parts=(*result.parts, Text(EDITED + answer.arguments)))
 
 
 async def result_share(port: SessionPort, budget: Budget, calls: int) -> int:

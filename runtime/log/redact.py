@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from typing import Any, TypeVar
-from urllib.parse import quote, quote_plus
 
 import msgspec
 from msgspec.structs import replace
@@ -37,6 +36,31 @@ _STRUCTURAL = frozenset(
 )
 
 
+_SHORT_ESCAPES = {'"': '"', "'": "'", "\\": "\\", "/": "/", "\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
+_ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
+_BACKSLASHES = r"\\{1,4}"  # JSON is often found within JSON, and each level doubles them.
+
+
+def _in_any_spelling(character: str) -> str:
+    """A pattern for one character, as itself and as JSON, URLs and HTML escape it. Programs differ in what they do."""
+    if character.isascii() and character.isalnum():
+        return character
+    units = character.encode("utf-16-be").hex(" ", 2).split()
+    escapes = [
+        "".join(f"{_BACKSLASHES}u{unit}" for unit in units),
+        "".join(f"%(?:25)?{byte:02x}" for byte in character.encode()),
+        f"&#(?:0*{ord(character)}|x0*{ord(character):x});",
+    ]
+    if character in _ENTITIES:
+        escapes.append(f"&{_ENTITIES[character]};")
+    spellings = [f"(?i:{'|'.join(escapes)})"]
+    if character in _SHORT_ESCAPES:
+        spellings.append(_BACKSLASHES + re.escape(_SHORT_ESCAPES[character]))
+    if character == " ":
+        spellings.append(r"\+")
+    return f"(?:{'|'.join([*spellings, re.escape(character)])})"
+
+
 class Eraser:
     """Raises `ValueError` if `text` is too short to be told from ordinary words."""
 
@@ -47,12 +71,7 @@ class Eraser:
         squeezed = " ".join(text.split())
         middle = (squeezed[at : at + _PIECE] for at in range(0, len(squeezed) - _PIECE + 1, _PIECE))
         self._pieces = {squeezed[:_TELLING], squeezed[-_TELLING:], *middle}
-        # A tool's result is often JSON or holds a URL, and JSON is often found within JSON.
-        forms = {text, quote(text), quote(text, safe=""), quote_plus(text)}
-        for _ in range(2):
-            forms |= {json.dumps(form, ensure_ascii=ascii)[1:-1] for form in forms for ascii in (True, False)}
-        forms |= {form.replace("/", "\\/") for form in forms}
-        self._pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
+        self._pattern = re.compile("".join(map(_in_any_spelling, text)))
         self._marker = "█" if self._pattern.search(MARKER) else MARKER
 
     def text(self, text: str) -> str:

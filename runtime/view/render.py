@@ -32,6 +32,8 @@ RECALL_TOOLS = (
 
 OPENING = UserMessage((Text("(The conversation begins.)"),), "notice")
 
+EDITED = "The call was approved with these arguments in place of yours: "  # It starts the last line of such a result.
+
 _NOTHING = (Text("(empty)"),)
 _PREFIXES = {
     "context": "Context for the next request:\n",
@@ -113,7 +115,13 @@ def clip_length(text: str, tokens: int) -> int:
 
 
 def result_marker(result: ToolResult) -> ToolResult:
-    return replace(result, parts=(Text(f"[Result omitted: read_history(seq={result.seq})]"),), clip=0)
+    """The marker keeps any note of edited arguments, without which the call would read as having run as written."""
+    marker = f"[Result omitted: read_history(seq={result.seq})]"
+    last = result.parts[-1] if result.parts else None
+    last_line = last.text.rpartition("\n")[2] if isinstance(last, Text) else ""
+    if last_line.startswith(EDITED):
+        marker = f"{marker}\n{last_line[:_PRUNE_ABOVE]}"
+    return replace(result, parts=(Text(marker),), clip=0)
 
 
 def pruned(message: UserMessage | ToolResult) -> Message:

@@ -238,3 +238,11 @@ async def test_a_hook_can_time_a_tool_out_in_asyncios_own_ways(limited):
     async with kernel_for(model := Model([call("wait")]), Gate().tool, hooks=[Impatient()]) as kernel:
         await kernel.process_turn("s", "Go")
     assert model.last.endswith("Too slow.")
+
+
+async def test_steering_between_turns_passes_the_hooks_of_the_agent_that_it_names():
+    async with kernel_for(Model()) as kernel:
+        guarded = Agent(Model(), hooks=[Scrub()])
+        await kernel.pin("s", SECRET, agent=guarded)
+        await kernel.steer("s", SECRET, agent=guarded)
+        assert SECRET not in str(await kernel.read_events("s"))

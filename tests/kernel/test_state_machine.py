@@ -60,6 +60,12 @@ async def make_event():
     return anyio.Event()
 
 
+async def is_set_soon(event):
+    with anyio.move_on_after(60):
+        await event.wait()
+    return event.is_set()
+
+
 class Scrub(Hooks):
     async def on_input(self, context, text):
         return text.removesuffix(SECRET)
@@ -176,7 +182,7 @@ class Sessions(RuleBasedStateMachine):
         prompt = f"request {next(self.serial)}"
         self.plan, self.standing, self.waiting = [(1, ["wait"])], [prompt], self.run(make_event)
         turn = self.run(self.kernel.start_turn, self.session, prompt, agent=self.agent)
-        self.run(self.waiting.wait)
+        assert self.run(is_set_soon, self.waiting), self.run(self.kernel.read_turn, self.session)
         if steer:
             self.run(self.say, "steer")
         assert self.run(self.other.stop, self.session)

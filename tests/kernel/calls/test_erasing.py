@@ -195,3 +195,20 @@ async def test_a_number_among_an_imported_messages_other_keys_is_erased():
         await kernel.import_messages("s", [{"role": "user", "content": "Hi", "metadata": {"phone": 4155550123}}])
         await kernel.redact("s", "4155550123")
         assert (await kernel.export_messages("s"))[0]["metadata"] == {"phone": "[redacted]"}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        r"p\u0026s\u002B \u00EB/!",
+        r"p&s+ \\u00eb\\/!",
+        "p%26s%2b+%C3%AB%2f!",
+        "p%2526s%252B%2520%25C3%25AB%252F%2521",
+        "p&amp;s&#43; &#xEB;/!",
+    ],
+)
+async def test_the_text_is_found_however_another_program_escaped_it(written):
+    async with kernel_for(Model()) as kernel:
+        await kernel.process_turn("s", f"<{written}>")
+        await kernel.redact("s", "p&s+ ë/!")
+        assert (await kernel.export_messages("s"))[0]["content"] == "<[redacted]>"

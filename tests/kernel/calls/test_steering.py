@@ -1,3 +1,4 @@
+import anyio
 import pytest
 
 from foldline.kernel import ContextBudgetExhausted, NotFound
@@ -87,3 +88,18 @@ async def test_steering_between_turns_survives_the_folds_of_the_turn_that_hears_
         await kernel.steer("s", "Mind the gap")
         await kernel.process_turn("s", "Go")
     assert model.summaries and all("Mind the gap" in texts(request) for request in model.asked[1:])
+
+
+async def test_steers_from_many_tasks_are_logged_in_the_order_in_which_they_were_sent(tmp_path):
+    async def steer(number):
+        sent.append(str(number))
+        await kernel.steer("s", str(number))
+
+    sent = []
+    async with kernel_for(Model(), store=tmp_path / "db") as kernel:
+        await kernel.process_turn("s", "Go")
+        async with anyio.create_task_group() as group:
+            for number in range(30):
+                group.start_soon(steer, number)
+                await anyio.lowlevel.checkpoint()
+        assert [message["content"] for message in await kernel.export_messages("s")][2:] == sent

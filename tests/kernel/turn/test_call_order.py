@@ -3,10 +3,19 @@
 import anyio
 import pytest
 
-from foldline.kernel import Agent, InvalidCall, NotFound, RuntimeKernel, ToolContext, ToolError, tool
+from foldline.kernel import (
+    Agent,
+    ExtractiveSummarizer,
+    InvalidCall,
+    NotFound,
+    RuntimeKernel,
+    ToolContext,
+    ToolError,
+    tool,
+)
 from foldline.providers import Fallback
 from foldline.runtime import ApprovalRequested, ProviderError, ToolCall, ToolProgress, ToolResult
-from support.model import Gate, Model, call, kernel_for, logged, words
+from support.model import Gate, Model, call, chatter, kernel_for, logged, read, words
 
 pytestmark = pytest.mark.anyio
 
@@ -103,7 +112,7 @@ async def test_an_approval_can_edit_the_arguments_and_the_model_is_told(trace, t
         with pytest.raises(InvalidCall, match="other arguments"):
             await kernel.approve("s", asked.call_id)
         await kernel.resume_turn("s")
-    assert trace == ["pay20(", ")"] and 'in place of yours: {"amount":20}\npay 20' in model.last
+    assert trace == ["pay20(", ")"] and model.last.endswith('in place of yours: {"amount":20}')
 
 
 async def test_the_streamed_id_approves_its_own_call_and_never_a_later_one(trace, traced):
@@ -212,3 +221,20 @@ async def test_a_turn_can_be_resumed_after_its_provider_has_fallen_back(traced):
     async with kernel_for(Fallback(down, up), traced("pay", needs_approval=True)) as kernel:
         await kernel.approve("s", (await kernel.process_turn("s", "Go")).pending_approvals[0].call_id)
         assert (await kernel.resume_turn("s")).status == "completed"
+
+
+@pytest.mark.parametrize("fold", ["prune", "checkpoint"])
+async def test_after_a_fold_an_edited_call_still_reads_as_it_ran(fold):
+    pay = tool(lambda dollars: f"Paid. {words(400)}", name="pay", needs_approval=True)
+    model = Model([call("pay", dollars=9000), *[call("read", tokens=1500)] * 20 * (fold == "prune")], 32_000)
+    async with kernel_for(model, pay, read) as kernel:
+        await kernel.approve("s", (await kernel.process_turn("s", "Go")).pending_approvals[0].call_id, {"dollars": 25})
+        await kernel.resume_turn("s")
+        if fold == "checkpoint":
+            await kernel.import_messages("s", chatter(20))
+            await kernel.compact_session("s", summarize=ExtractiveSummarizer())
+        text = str(await kernel.read_context("s"))
+    if fold == "prune":
+        assert "Paid." not in text and '{"dollars":25}' in text
+    else:
+        assert "pay(dollars=25)" in text and "9000" not in text
