@@ -1,7 +1,8 @@
 """The CPU time of one fold on real transcripts, here and in another installation of Foldline.
 
 Each transcript is imported a span at a time, and folded by hand after each, with a scripted summary. Only the fold is
-timed, on all threads. The two installations take turns, and each one's best round counts.
+timed, on all threads: until it returns, and until the indexing that it starts has ended too. The two installations take
+turns, and each one's best round counts.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import mean
 
 import anyio
 
@@ -34,6 +36,14 @@ def spans(messages, tokens):
     yield span
 
 
+async def until_idle():
+    while True:
+        began = time.process_time()
+        await anyio.sleep(0.05)
+        if time.process_time() - began < 0.001:
+            return
+
+
 async def milliseconds_per_fold(path, tokens):
     async def summarize(span):
         return SUMMARY
@@ -44,8 +54,10 @@ async def milliseconds_per_fold(path, tokens):
             await kernel.import_messages("s", span)
             started = time.process_time()
             if (await kernel.compact_session("s")).checkpoint_id:
-                times.append(time.process_time() - started)
-    return 1000 * sum(times) / len(times)
+                returned = time.process_time()
+                await until_idle()
+                times.append((returned - started, time.process_time() - started))
+    return [1000 * mean(column) for column in zip(*times, strict=True)]
 
 
 def main():
@@ -68,9 +80,12 @@ def main():
     ]
     here, there = ([min(times) for times in zip(*runs[first::2], strict=True)] for first in (0, 1))
     labels = [*(path.stem for path in options.transcripts), "All"]
-    times = zip(labels, [*here, sum(here)], [*there, sum(there)], strict=True)
-    rows = [[label, ours, theirs, f"{ours / theirs:.2f}x"] for label, ours, theirs in times]
-    print(markdown(["Transcript", "Here, ms", "There, ms", "Ratio"], rows))
+    rows = [[label] for label in labels]
+    for column in 0, 1:
+        ours, theirs = ([times[column] for times in side] for side in (here, there))
+        for row, a, b in zip(rows, [*ours, sum(ours)], [*theirs, sum(theirs)], strict=True):
+            row += [a, b, f"{a / b:.2f}x"]
+    print(markdown(["Transcript", "Here, ms", "There", "Ratio", "With indexing: here", "There", "Ratio"], rows))
 
 
 if __name__ == "__main__":
