@@ -11,7 +11,7 @@ from typing import Protocol
 import anyio
 
 from foldline.kernel import tracing
-from foldline.kernel.errors import ErrorSource, InUseElsewhere
+from foldline.kernel.errors import ErrorSource, InUseElsewhere, SessionBusy
 from foldline.kernel.history.family import status_of_unfinished
 from foldline.kernel.history.reader import LogReader
 from foldline.kernel.history.writer import LogWriter
@@ -91,11 +91,11 @@ class Core:
         while True:
             try:
                 return await self.mailbox.ask(command)
-            except InUseElsewhere:
+            except InUseElsewhere as error:
                 now = anyio.current_time()
                 since = now if since is None else since
                 if now > max(since, self._in_use_since or since) + BUSY_SECONDS:
-                    raise
+                    raise SessionBusy(str(error)) from None
             await anyio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
     # The rest is for the actor's own task.
