@@ -193,17 +193,20 @@ class AttachedSession:
         if not given:
             return []
         with self._port.connected():
-            is_reply = isinstance(given[0], AssistantMessage)
-            prepared = self._prepared if is_reply else None
-            may_be_split = (
-                is_reply and not prepared and self._format is FORMATS["responses"] and given[0] is not items[0]
-            )
-            if prepared and self._room and isinstance(given[0], AssistantMessage):
-                reply = replace(given[0], asked_at=prepared.asked_at)
-                await self._room.is_spoiled(reply, prepared.request, self._limits.max_output_tokens)
+            first, prepared, may_be_split = given[0], None, False
+            if isinstance(first, AssistantMessage):
+                if prepared := self._prepared:
+                    await self._learn_from(first, prepared)
+                elif self._format is FORMATS["responses"]:
+                    may_be_split = first is not items[0]  # An event is a whole reply, but items may be part of one.
             logged = await self._port.edit(partial(self._events_for, given, prepared, may_be_split))
             self._take_note(logged)
         return [event for event in logged if isinstance(event, Message)]
+
+    async def _learn_from(self, reply: AssistantMessage, prepared: _Prepared) -> None:
+        """A reply can show that the window is too full. The loop already has it, so it is logged even then."""
+        reply = replace(reply, asked_at=prepared.asked_at)
+        await self._current_room().is_spoiled(reply, prepared.request, self._limits.max_output_tokens)
 
     async def _events_for(
         self, given: list[Message], prepared: _Prepared | None, may_be_split: bool, view: View
@@ -222,10 +225,8 @@ class AttachedSession:
         """The system messages that open the log, which the view takes for its instructions, and then the rest."""
         if not is_system(first := given[0]):
             return [], given
-        if not (view.messages or view.instructions or view.state.agent) and self._own_instructions in (
-            None,
-            first.text,
-        ):
+        is_new = not (view.messages or view.instructions or view.state.agent)
+        if is_new and self._own_instructions in (None, first.text):
             opening = list(takewhile(is_system, given))
             return opening, given[len(opening) :]
         if self._own_instructions is None and not (view.instructions or view.state.replied):
