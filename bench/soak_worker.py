@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import json
-import logging
 import os
 import random
 import shutil
@@ -13,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
-from foldline.kernel import Agent, FoldlineError, InvalidCall, NotFound, RuntimeKernel, SessionBusy, tool
+from foldline.kernel import Agent, FoldlineError, InvalidCall, NotFound, NotScrubbed, RuntimeKernel, SessionBusy, tool
 from foldline.kernel.stores import HeadMoved, SQLiteStore, StoreError, open_store
 from foldline.kernel.stores.contract import chained
 from foldline.runtime import (
@@ -283,10 +282,12 @@ class Worker:
     async def _redact(self, kernel, session):
         secret = f"secret{os.urandom(6).hex()}"
         await kernel.steer(session, f"The key is {secret}.")
-        await kernel.redact(session, secret)
+        try:
+            await kernel.redact(session, secret)
+        except NotScrubbed:  # The paused worker is in the middle of a read. The log has been rewritten all the same.
+            self.note("refused", "NotScrubbed")
         self.note("redacted", session, secret)
 
 
 def main(setup, method, *arguments):
-    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It warns of each connection that a restart breaks.
     anyio.run(getattr(Worker(*setup), method), *arguments, backend=("asyncio", "trio")[setup[2] % 2])
