@@ -90,7 +90,10 @@ class Hooks(Generic[Deps]):
         return await call()
 
     async def around_tool(self, context: HookContext[Deps], tool_call: ToolCall, call: CallTool) -> object:
-        """Wrap one tool call. It runs after any approval, and for an external call when its result is submitted.
+        """Wrap one tool call. It runs after any approval.
+
+        For an external tool it runs twice: up to `await call()` before the call is handed out, so that it can refuse
+        it, and then whole when the result is submitted.
 
         Args:
             context: The session and the turn.

@@ -87,7 +87,7 @@ class ToolCalls:
         if answer and not answer.approved:
             return await port.commit(error_result(call, f"The call was denied and not run. {answer.reason}".strip()))
         if tool and tool.external and _has_valid_arguments(tool, call):
-            return await port.commit(ResultRequested(call.id, tool.keep_latest, tool.repaired(call.arguments)))
+            return await self._hand_out(tool, call)
         if answer:
             await port.commit(ApprovedCallStarted(call.id))
         elif unanswered.queued and not unanswered.started:
@@ -110,6 +110,27 @@ class ToolCalls:
                 problem = f"The call ran, but its result is over {MAX_EVENT_BYTES:,} bytes."
                 await port.commit(error_result(call, problem), *then)
         return None
+
+    async def _hand_out(self, tool: Tool, call: ToolCall) -> None:
+        """Have the application run an external call, unless a hook answers or refuses it first.
+
+        The result may come days later and to another process, so a hook that gets as far as making the call is
+        cancelled there. It runs again, to its end, when the result is submitted.
+        """
+        port, hooks = self._port, self._setup.hooks
+        with anyio.CancelScope() as scope:
+
+            async def let_it_go() -> ToolResult:
+                scope.cancel()
+                while True:
+                    await anyio.sleep_forever()
+
+            result = await hooks.call_tool(self._hook_context, call, let_it_go)
+        if scope.cancel_called:
+            return await port.commit(ResultRequested(call.id, tool.keep_latest, tool.repaired(call.arguments)))
+        self._answered.append((call, result))
+        result = replace(result, keep=tool.keep_latest and not result.is_error)
+        return await port.commit(await clipped(result, port, self._budget, self._count))
 
     def _hand_off(self, call: ToolCall, result: ToolResult) -> list[Event]:
         """A hook can prevent a hand-off, by not making the call or by turning its result into an error."""

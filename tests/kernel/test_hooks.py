@@ -246,3 +246,22 @@ async def test_steering_between_turns_passes_the_hooks_of_the_agent_that_it_name
         await kernel.pin("s", SECRET, agent=guarded)
         await kernel.steer("s", SECRET, agent=guarded)
         assert SECRET not in str(await kernel.read_events("s"))
+
+
+async def test_a_hook_can_keep_an_external_call_from_being_handed_out():
+    class Guard(Hooks):
+        async def around_tool(self, context, tool_call, call):
+            if "secret" in tool_call.arguments:
+                raise Blocked("Not that file.")
+            seen.append((result := await call()).text)
+            return result
+
+    seen, model = [], Model([[call("open", "1", path="secret"), call("open", "2", path="notes")]])
+    async with kernel_for(
+        model, tool(lambda path: None, name="open", external=True), hooks=[Scrub(), Guard()]
+    ) as kernel:
+        [asked] = (await kernel.process_turn("s", "Go")).pending_results
+        await kernel.submit_result("s", asked.call_id, "Opened.")
+        await kernel.resume_turn("s")
+    assert [message.text for message in model.asked[-1].messages[2:]] == ["Not that file.", "Opened."]
+    assert (asked.arguments, seen) == ({"path": "notes"}, ["Opened."])
