@@ -319,9 +319,9 @@ class Transcript:
         if result.is_error and not (self._show_errors or call.is_denied or call.is_external):
             return (Text(_CALL_FAILED),)
         edits = call.verdict.arguments if call.verdict else ""
-        first = result.parts[0] if result.parts else None
-        is_note = edits and len(result.parts) > 1 and isinstance(first, Text) and first.text.endswith(edits)
-        return result.parts[1:] if is_note else result.parts  # The note that arguments were edited is for the model.
+        last = result.parts[-1] if result.parts else None
+        is_note = edits and len(result.parts) > 1 and isinstance(last, Text) and last.text.endswith(edits)
+        return result.parts[:-1] if is_note else result.parts  # The note that arguments were edited is for the model.
 
 
 def text_of(parts: Sequence[Text | Media]) -> str:

@@ -124,8 +124,10 @@ class Room:
         if not has_remedies(error.kind):
             return False
         view = await counted_view(self._port)
-        is_current = view.folded_at <= asked_at or not error.too_large  # Else its size says nothing of the limit.
-        taught = is_current and await self._learn(overflow.after_refusal(error, view, self.budget, request))
+        # After a fold the view is no longer what was refused, so only a limit that the server states can be learned.
+        states_limit = error.window is not None and error.window < self.budget.window
+        can_learn = view.folded_at <= asked_at or not error.too_large or states_limit
+        taught = can_learn and await self._learn(overflow.after_refusal(error, view, self.budget, request))
         refusal = Refusal.of(error, request, asked_at, await counted_view(self._port), self.budget, taught)
         for remedy in remedies_for(refusal, self._attempts.remedies):
             self._attempts.remedies.append(remedy)
