@@ -249,7 +249,8 @@ class _Connection:
         except (RuntimeError, ValueError) as error:
             raise ToolError(f"The call ran, but the server's result is invalid. {_words(error)}") from None
         if result.is_error:
-            raise ToolError("\n".join(part.text for part in parts if isinstance(part, Text)) or "The tool failed.")
+            said = "\n".join(part.text for part in parts if isinstance(part, Text))
+            raise ToolError(mask_secrets(said) or "The tool failed.")  # It is often the text of an exception there.
         return parts or None
 
     async def _request(self, send: Callable[[Client], Awaitable[T]], *, is_repeatable: bool = False) -> T:

@@ -20,8 +20,14 @@ from foldline.runtime.view.render import EDITED, clip_length
 
 
 def failure_result(call: ToolCall, error: Exception) -> ToolResult:
-    """An exception's text often quotes a URL or a header, so credentials in it are masked."""
-    return error_result(call, mask_secrets(str(error)) if isinstance(error, ToolError) else describe(error))
+    """An exception's text often quotes a URL or a header, so credentials in it are masked.
+
+    A `ToolError` is written for the model, and is left as it is unless it may be quoting another exception.
+    """
+    if not isinstance(error, ToolError):
+        return error_result(call, describe(error))
+    may_quote = error.__cause__ is not None or error.__context__ is not None
+    return error_result(call, mask_secrets(str(error)) if may_quote else str(error))
 
 
 def noting_edits(result: ToolResult, answer: ApprovalAnswered | None) -> ToolResult:

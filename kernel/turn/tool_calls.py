@@ -64,11 +64,17 @@ class ToolCalls:
             if len(group) == len(ready) == 1:  # A task group would cost more than a quick tool does.
                 await self._answer(ready[0], following)
             elif ready:
-                await self._answer_side_by_side(ready)
+                await self._answer_side_by_side([each for each in ready if not self._is_external(each)])
+                for each in filter(self._is_external, ready):  # The application gets them in the order written.
+                    await self._answer(each)
             self.waiting = [call.id for call in group if call.id in self._open]
             if self.waiting:
                 break
         return self._answered
+
+    def _is_external(self, unanswered: OpenCall) -> bool:
+        tool = self._setup.tools.get(unanswered.call.name)
+        return tool is not None and tool.external
 
     async def _answer_side_by_side(self, calls: Sequence[OpenCall]) -> None:
         async def work(waiting: Iterator[OpenCall]) -> None:
@@ -140,12 +146,8 @@ class ToolCalls:
     def _start_of(self, group: Sequence[ToolCall]) -> list[Event]:
         """The next calls' starts are logged with this one's result, which saves each of them a write."""
         starting = (self._open[call.id] for call in group[:MAX_PARALLEL_CALLS] if call.id in self._open)
-        tools = self._setup.tools
-        return [
-            QueuedCallStarted(each.call.id)
-            for each in starting
-            if each.queued and not (each.approval or getattr(tools.get(each.call.name), "external", False))
-        ]
+        queued = (each for each in starting if each.queued and not (each.approval or self._is_external(each)))
+        return [QueuedCallStarted(each.call.id) for each in queued]
 
     async def _run(self, call: ToolCall) -> ToolResult:
         names = {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}

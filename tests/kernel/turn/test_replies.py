@@ -121,3 +121,14 @@ async def test_a_turns_settings_lie_over_the_agents_and_do_not_reach_the_summari
         await kernel.compact_session("s")
     assert model.asked[0].settings == ModelSettings(temperature=1, top_p=0.5, max_output_tokens=50)
     assert model.asked[0].max_output_tokens == 50 and model.summaries[0].settings is None
+
+
+@pytest.mark.parametrize("quotes_another", [False, True])
+async def test_a_tool_errors_text_is_exact_unless_it_may_quote_another_exception(quotes_another):
+    def fail():
+        raise ToolError(text) from (OSError(text) if quotes_another else None)
+
+    text = "GET /now?appid=made0up0key0123 failed."
+    async with kernel_for(Model([call("fail")]), fail) as kernel:
+        await kernel.process_turn("s", "Go")
+        assert ((await logged(kernel, ToolResult))[0].text == text) != quotes_another
