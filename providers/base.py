@@ -101,8 +101,7 @@ class HTTPProvider(ABC):
     ) -> None:
         if not model:
             raise ValueError("The model's name is empty.")
-        if max_retries < 0 or not idle_timeout > 0:
-            raise ValueError("max_retries must be 0 or more, and idle_timeout must be above 0.")
+        check_patience(max_retries, idle_timeout)
         self._window, self._cap = context_window, max_output_tokens
         self._default_settings: Json = {"reasoning_effort": reasoning_effort} if reasoning_effort else {}
         self._take_extra_body(dict(extra_body or {}))
@@ -357,6 +356,11 @@ class HTTPProvider(ABC):
         if reader.finish == "length" and (stopped_short or reader.usage.total_tokens == self._window):
             return "window"
         return reader.finish or "stop"
+
+
+def check_patience(max_retries: int, idle_timeout: float) -> None:
+    if max_retries < 0 or not idle_timeout > 0:  # Written so that NaN is refused too.
+        raise ValueError("max_retries must be 0 or more, and idle_timeout must be above 0.")
 
 
 def check_sizes(**sizes: int | None) -> None:

@@ -39,15 +39,15 @@ def _user(*parts: str | Media) -> UserMessage:
     return UserMessage(as_content(parts))
 
 
-def _said(text: str) -> AssistantMessage:
+def _reply(text: str) -> AssistantMessage:
     return AssistantMessage((Text(text),))
 
 
-def _asked(*cities: str) -> AssistantMessage:
+def _weather_calls(*cities: str) -> AssistantMessage:
     return AssistantMessage(tuple(ToolCall(f"call_{it}", _WEATHER.name, json.dumps({"city": it})) for it in cities))
 
 
-def _told(city: str, *parts: str | Media) -> ToolResult:
+def _weather_result(city: str, *parts: str | Media) -> ToolResult:
     return ToolResult(f"call_{city}", as_content(parts), _WEATHER.name)
 
 
@@ -55,8 +55,8 @@ def _forecasts() -> list[Message]:
     """Worked examples, after which even a very small model calls the tool."""
     history: list[Message] = []
     for city in ("Oslo", "Rome", "Lima", "Cairo"):
-        history += [_user(f"Weather in {city}?"), _asked(city), _told(city, "12C, rain")]
-        history.append(_said(f"It is 12C with rain in {city}."))
+        history += [_user(f"Weather in {city}?"), _weather_calls(city), _weather_result(city, "12C, rain")]
+        history.append(_reply(f"It is 12C with rain in {city}."))
     return history
 
 
@@ -128,10 +128,10 @@ async def takes_every_order_of_messages(provider: Provider) -> None:
         [
             _user("A record of earlier work."),
             UserMessage((Text("Answer in English."),), "pin"),
-            _said("One moment."),
-            _asked("Oslo", "Rome"),
-            _told("Oslo"),
-            structs.replace(_told("Rome", "No such station."), is_error=True),
+            _reply("One moment."),
+            _weather_calls("Oslo", "Rome"),
+            _weather_result("Oslo"),
+            structs.replace(_weather_result("Rome", "No such station."), is_error=True),
             UserMessage((Text("Never mind."), Text("Say hello.")), "steer"),
         ],
     )
@@ -140,8 +140,8 @@ async def takes_every_order_of_messages(provider: Provider) -> None:
 async def takes_images(provider: Provider) -> None:
     """It takes an image from the user and from a tool."""
     await _ask(provider, Request([_user("Name this colour.", _picture())]))
-    results = [_told("Oslo", _picture()), _told("Rome", "A map:", _picture())]
-    await _ask_with_tool(provider, [_user("Describe both maps."), _asked("Oslo", "Rome"), *results])
+    results = [_weather_result("Oslo", _picture()), _weather_result("Rome", "A map:", _picture())]
+    await _ask_with_tool(provider, [_user("Describe both maps."), _weather_calls("Oslo", "Rome"), *results])
 
 
 async def reports_a_reply_cut_off(provider: Provider) -> None:

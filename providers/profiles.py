@@ -1,4 +1,4 @@
-"""How vendors and models differ, as data. The code that writes requests reads a `Profile`, and names no vendor.
+"""How vendors and models differ, as data. The code that writes requests reads a `Profile`, not a vendor's name.
 
 `_KNOWN` is what is known beforehand. `_REVEALED` is how a server that it does not cover gives the same facts away in
 its refusals.
@@ -68,14 +68,14 @@ _GPT = r"gpt-\d|chatgpt|o[134](-|$)"
 _CLAUDE_5 = r"claude-([a-z]+-(5|latest)|mythos)"
 _GEMINI_3 = r"gemini-([34]|helium|(pro|flash|flash-lite)-latest)"
 _FOR_TEXT = r"(?!.*(image|tts|audio|live|transcribe|embedding))"
-_NOT_OPENAIS = frozenset({"top_k"})
+_NOT_IN_OPENAI_API = frozenset({"top_k"})
 
 # Each row is a pattern for the vendor, a pattern for the start of the model's name (see `plain_name`), and what holds
 # where both match. A later row overrides an earlier one, but `refused` adds up. The sources are the vendors' SDKs and
 # documentation, the live measurements in pydantic-ai's model profiles, and the tiers in genai-prices.
 _KNOWN = (
     # OpenAI's models
-    _row(_ANY, _GPT, refused=_NOT_OPENAIS, cache_key=True),
+    _row(_ANY, _GPT, refused=_NOT_IN_OPENAI_API, cache_key=True),
     _row(_ANY, r"gpt-[34]|chatgpt|gpt-5-chat", refused={"reasoning_effort"}),
     _row(_ANY, r"(chat)?gpt-4o|gpt-4-turbo|gpt-4\.5", window=128_000),
     _row(_ANY, r"gpt-4\.1", window=1_000_000),
@@ -134,13 +134,13 @@ _KNOWN = (
     _row("openrouter", r"grok-4-fast|seed-[12]", price_step=128_000),
     _row("openrouter", r"qwen-plus|qwen3\.\d-(plus|flash)", price_step=256_000),
     # Servers
-    _row("openai|azure", _ANY, states_window=False, refused=_NOT_OPENAIS, cache_key=True),
+    _row("openai|azure", _ANY, states_window=False, refused=_NOT_IN_OPENAI_API, cache_key=True),
     _row("openai", _ANY, cap_field="max_completion_tokens"),
     _row("azure|openai-compatible", _GPT, cap_field="max_completion_tokens"),
     _row("bedrock|vertex", _ANY, states_window=False),
     _row("gemini", _ANY, signature_required=True, refused={"top_k", "seed", "presence_penalty", "frequency_penalty"}),
     _row("deepseek", _ANY, reasoning_required=True),
-    _row("groq", _ANY, refused=_NOT_OPENAIS),
+    _row("groq", _ANY, refused=_NOT_IN_OPENAI_API),
     _row("groq", r"gpt-oss", native_output="without_tools"),
     _row(
         "mistral",

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 Handler = Callable[[list[Item]], Sequence[T]]  # Gives one result for each item.
 
-BATCH = 64
+BATCH = 64  # The most jobs that are taken from the queue at once, and so the most that share one commit.
 
 
 class Unavailable(StoreError):
@@ -82,6 +82,14 @@ class Worker:
         self._queue.put(self._last)
         return self._last
 
+    def error_for(self, cause: Exception) -> StoreError:
+        """The error to give a caller whose work raised `cause`."""
+        if isinstance(cause, StoreError):
+            return cause
+        error = self._explain(cause)
+        error.__cause__ = cause
+        return error
+
     def _work(self) -> None:
         while self._serve_waiting():
             pass
@@ -104,9 +112,7 @@ class Worker:
                 job.value = value
             return
         except Exception as cause:
-            error = cause if isinstance(cause, StoreError) else self._explain(cause)
-            if error is not cause:
-                error.__cause__ = cause
+            error = self.error_for(cause)
         if len(jobs) == 1 or isinstance(error, Unavailable):
             for job in jobs:
                 job.error = error

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 import anyio.to_thread
 
 from foldline.runtime.errors import ProviderError
+from foldline.runtime.secrets import MASK
 
 KeySource = Callable[[], str | Awaitable[str]]
 
@@ -23,6 +24,14 @@ def check_headers(headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         if not _HEADER.fullmatch(f"{name}:{value}"):
             raise ValueError(f"The header {name!r} holds a character that HTTP does not allow. Check the key.")
+
+
+def without_keys(text: str, keys: Iterable[str]) -> str:
+    """`text`, with each of these keys masked wherever a server has echoed it."""
+    for key in keys:
+        if len(key) >= _SHORTEST_SECRET:
+            text = text.replace(key, MASK)
+    return text
 
 
 class Credentials:
@@ -61,7 +70,4 @@ class Credentials:
         self._secrets += [value.rpartition(" ")[2] for name, value in named_values if _SECRET_NAME.search(name)]
 
     def redact(self, text: str) -> str:
-        for secret in (*self._tokens, *self._secrets):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[redacted]")
-        return text
+        return without_keys(text, (*self._tokens, *self._secrets))

@@ -18,6 +18,7 @@ from foldline.providers.errors.retry import wait_before_retry
 from foldline.providers.retractable import Retractable
 from foldline.runtime.errors import ErrorKind, ProviderError
 from foldline.runtime.provider import Emit
+from foldline.runtime.refusals.classify import IN_A_STREAM
 
 from .connections import FAILURES, SILENCE, Answer, Connections, UploadCut, UsersClient
 from .credentials import Credentials
@@ -159,7 +160,7 @@ def _unexpected(answer: Answer, text: str, wanted: str) -> ProviderError:
     if not answer.succeeded:
         return classify_error(answer.status, text, answer.headers)
     if re.match(r'[\s\[{]+.{0,200}"error"', text, re.DOTALL):
-        return classify_error(200, text, answer.headers)
+        return classify_error(IN_A_STREAM, text, answer.headers)
     return ProviderError(f"The server's answer is not {wanted}, so check base_url. It begins {text.strip()[:QUOTED]!r}")
 
 

@@ -14,6 +14,7 @@ from httpx_sse import EventSource
 from foldline.providers.errors.response import classify_error
 from foldline.runtime.errors import ProviderError
 from foldline.runtime.provider import Emit
+from foldline.runtime.refusals.classify import IN_A_STREAM
 
 from .connections import FAILURES, Answer
 from .reader import ErrorEvent, StreamReader
@@ -85,7 +86,7 @@ class ResponseBody:
             self._progressed |= reader.feed(data) is not False
         except ErrorEvent:
             data = self._redact(data)
-            return None if reader.salvage(data) else classify_error(200, data)
+            return None if reader.salvage(data) else classify_error(IN_A_STREAM, data)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return ProviderError(f"The stream holds a malformed event: {self._redact(data)[:QUOTED]!r}", "connection")
         return None

@@ -16,11 +16,13 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from foldline.providers.errors.response import classify_error
+from foldline.providers.http.credentials import without_keys
 from foldline.providers.schemas import portable, strict
 from foldline.runtime.errors import ErrorKind, ProviderError
 from foldline.runtime.log.content import clean
 from foldline.runtime.log.events import AssistantMessage
 from foldline.runtime.provider import Emit, Request
+from foldline.runtime.refusals.classify import IN_A_STREAM
 from foldline.runtime.secrets import mask_secrets
 from foldline.runtime.updates import TextDelta, ThinkingDelta
 
@@ -38,7 +40,6 @@ _KINDS: tuple[tuple[type[Exception], ErrorKind], ...] = (
     (exceptions.ModelConnectionError, "connection"),
     (exceptions.ModelRequestRejectedError, "bad_request"),
 )
-_SHORTEST_KEY = 8  # A shorter one is a placeholder, and may be a word of the error too.
 
 
 def settings_for(request: Request, own: dict[str, Any], cap: int | None) -> ModelSettings:
@@ -117,9 +118,10 @@ def _classified(raised: Exception, model: Model) -> ProviderError:
     body = getattr(raised, "body", None) or str(raised)
     text = body if isinstance(body, str) else json.dumps(body, default=str)
     key = getattr(getattr(model, "client", None), "api_key", None)
-    if isinstance(key, str) and len(key) >= _SHORTEST_KEY:
-        text = text.replace(key, "[redacted]")
-    error = classify_error(getattr(raised, "status_code", 200), mask_secrets(text), getattr(raised, "headers", None))
+    if isinstance(key, str):
+        text = without_keys(text, [key])
+    status = getattr(raised, "status_code", IN_A_STREAM)
+    error = classify_error(status, mask_secrets(text), getattr(raised, "headers", None))
     error.retry_after = getattr(raised, "retry_after", None) or error.retry_after
     if isinstance(raised, exceptions.UserError):
         error.kind = "bad_request"

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from foldline.providers.base import check_sizes, unknown_window
+from foldline.providers.base import check_patience, check_sizes, unknown_window
 from foldline.providers.errors.retry import wait_before_retry
 from foldline.providers.profiles import profile_for
 from foldline.providers.retractable import Retractable
@@ -61,8 +61,7 @@ class PydanticAI:
         from pydantic_ai.models import infer_model
 
         check_sizes(context_window=context_window, max_output_tokens=max_output_tokens)
-        if max_retries < 0 or not idle_timeout > 0:
-            raise ValueError("max_retries must be 0 or more, and idle_timeout must be above 0.")
+        check_patience(max_retries, idle_timeout)
         self._model = infer_model(model)
         self._settings = {**(self._model.settings or {}), **(model_settings or {})}
         self._window, self._cap = context_window, max_output_tokens or self._settings.get("max_tokens")

@@ -18,9 +18,9 @@ from .excerpts import gist, shorten
 
 T = TypeVar("T")
 
-# If this much of the room holds all the short requests, they have it. If not, the oldest are lost in any case, and
-# are worth less than the state of the work. Requests are then sure of all but the characters that this needs, or on a
-# small page of the smaller part, and share in the rest.
+# If all the short requests fit in `_ALL_REQUESTS` of the room, all are kept. If not, the oldest are lost in any case,
+# and are worth less than the state of the work. Requests then get all of the room but `_STATE_OF_WORK` characters, or
+# `_LATEST_REQUESTS` of it if that is more, and share in the rest.
 _ALL_REQUESTS, _LATEST_REQUESTS = 0.8, 0.45
 _STATE_OF_WORK = 5000
 _SHARES = {

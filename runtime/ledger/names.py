@@ -28,7 +28,10 @@ _FILE = regex(
 _NUMBERED = regex(r"#\d++|v?\d++(?:\.\d++){2,3}|(?:[A-Za-z]*+\d\w*+|[A-Z]++)(?:-[A-Za-z\d]++)++")
 _KEBAB = regex(r"(?:--)?[a-z][a-z\d]*+(?:-[a-z\d]++)++|--[a-z]++")
 # Random letters of both cases and digits, at length: a piece of an encoded file, or a key that nothing marks as one.
-_RANDOM = regex(r"(?=[a-zA-Z+/]*+\d++[a-zA-Z+/]++\d)(?=[^a-z]*+[a-z])(?=[^A-Z]*+[A-Z])[a-zA-Z\d+/]{28}")
+_SHORTEST_RANDOM = 28
+_RANDOM = regex(
+    rf"(?=[a-zA-Z+/]*+\d++[a-zA-Z+/]++\d)(?=[^a-z]*+[a-z])(?=[^A-Z]*+[A-Z])[a-zA-Z\d+/]{{{_SHORTEST_RANDOM}}}"
+)
 _QUOTED = regex(rf'[「『“《]([^\n「」『』“”《》]{{2,24}})[」』”》]|"([{_UNSPACED}][^"\n]{{1,24}})"')
 _PROPER = regex(r'(?:": "|[a-z,] )([A-Z][a-z]{2,24}+(?: [A-Z][a-z]{2,24}+)?)\b(?![(.]\w)')
 
@@ -79,7 +82,7 @@ class NameFinder:
 
 def _judge(compound: str) -> _Weighted:
     """The names in a run of words that punctuation joins. A path is one name, and `a.bC` gives only `bC`."""
-    if not _SHORTEST <= len(compound) <= _LONGEST or (len(compound) >= 28 and _RANDOM.search(compound)):
+    if not _SHORTEST <= len(compound) <= _LONGEST or (len(compound) >= _SHORTEST_RANDOM and _RANDOM.search(compound)):
         return ()
     if compound.isalnum() or compound.isidentifier():
         return ((compound, _IDENTIFIER),) if _is_identifier(compound) else ()
@@ -94,7 +97,7 @@ def _judge(compound: str) -> _Weighted:
         return ((compound, _PATH),)
     if is_file or "@" in compound[1:]:
         return ((compound, _FILE_NAME),)
-    if _NUMBERED.fullmatch(compound) and not _QUANTITY.fullmatch(compound) and not compound.replace("-", "").isalpha():
+    if _NUMBERED.fullmatch(compound) and not compound.replace("-", "").isalpha():
         return ((compound, _FILE_NAME),)
     if _KEBAB.fullmatch(compound):
         return ((compound, _HYPHENATED),)

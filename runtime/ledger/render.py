@@ -20,7 +20,8 @@ PAGE_ALONE = 20_000
 """The most characters where the ledger must do the work of a summary too."""
 
 _CHARACTERS_PER_TOKEN = 4.5  # In plain English. Most text has fewer, so a first page errs on the full side.
-_FULL_ENOUGH = 0.93
+_FULL_ENOUGH = 0.93  # A draft that takes this share of its tokens is the last.
+_AIM = 0.98  # The next draft aims at this share, since one that is a token over is of no use.
 _MOST_DRAFTS = 5
 _SHORTEST_NAME = 8  # Characters. With less room than this left, no more names are tried.
 _TITLES_SIZE = 170  # Characters.
@@ -62,7 +63,7 @@ def render_ledger(ledger: Ledger, tokens: int, characters: int = PAGE_BESIDE_SUM
                 break
         else:
             too_large = room
-        aim = int(min(room, len(page)) * tokens * 0.98 / max(used, 1))
+        aim = int(min(room, len(page)) * tokens * _AIM / max(used, 1))
         room = aim if fits < aim < too_large else (fits + too_large) // 2
     return best or page[: fitting_length(page, tokens)].rstrip()
 
@@ -98,9 +99,11 @@ def _conversation(ledger: Ledger) -> list[str]:
 
 
 def _failure(failure: Failure) -> str:
-    notes = [f"{failure.count} times"] * (failure.count > 1) + [f"worked at #{failure.worked_at}"] * bool(
-        failure.worked_at
-    )
+    notes = []
+    if failure.count > 1:
+        notes.append(f"{failure.count} times")
+    if failure.worked_at:
+        notes.append(f"worked at #{failure.worked_at}")
     line = f"#{failure.seq} {failure.call} -> {failure.error}"
     return f"{line} ({', '.join(notes)})" if notes else line
 

@@ -37,6 +37,9 @@ _LEAST_OF_A_TEXT = 2000
 _PER_TEXT = 200  # Even an empty text takes as long as this many characters.
 _STALE = 5 * _HALF_LIFE.recent  # Messages. Names that were only seen so long ago lose to those of a full page.
 
+# How strongly a mention ties a name to its place, where an ordinary one counts 1. A path stays with its own file.
+_PATH_CLAIM, _FILE_CLAIM = 100, 3
+
 _LISTING = 40  # Names. A result with more is a listing, and running the call again is better than remembering it.
 
 # Stored sizes, in characters.
@@ -127,7 +130,7 @@ class _Index:
                     place.seq, place.kind = step.seq, "changed"
                 elif place.kind == "read":
                     place.seq = step.seq
-                self._mention({path: 1}, _BY_CALL, step.age, place, claim=100)
+                self._mention({path: 1}, _BY_CALL, step.age, place, claim=_PATH_CLAIM)
 
     def add_calls(self, steps: Sequence[Step]) -> None:
         arguments, results = self._reader(1), self._reader(0.8)
@@ -138,7 +141,7 @@ class _Index:
             is_file = step.effect in ("edits", "reads") and step.paths[0] in self._files
             place = self._files[step.paths[0]] if is_file else _Place(step.seq, step, "other")
             # A file's line is on the page anyway, and says most about a name.
-            claim = 3 if is_file else 1
+            claim = _FILE_CLAIM if is_file else 1
             if not arguments.is_done:
                 # A value is masked by its key, but the keys themselves are in the tool's schema, and no names.
                 text = arguments.read("\n".join(f'{key}: "{value}"' for key, value in step.arguments))

@@ -26,6 +26,7 @@ _SHORT_LABEL_WIDTH = 28
 _VALUE_WIDTH = 80
 _LISTED_ARGUMENTS = 8
 _LONGEST_PATH = 300
+_LONGEST_NAME = 64  # Characters that are read of a tool's name, a key or a subcommand, which a model can make any size.
 _COMMAND_READ = 2000  # Characters of a command that tell what it does.
 
 _WORDS = regex(r"[A-Z]?[a-z]++|[A-Z]++(?![a-z])")
@@ -74,7 +75,7 @@ def _words_in(name: str) -> tuple[str, ...]:
 
 
 def _is_file_key(key: str) -> bool:
-    return not _FILE_KEYS.isdisjoint(_words_in(key[-64:])[-1:])
+    return not _FILE_KEYS.isdisjoint(_words_in(key[-_LONGEST_NAME:])[-1:])
 
 
 class Step:
@@ -88,7 +89,7 @@ class Step:
 
     @cached_property
     def tool(self) -> str:
-        return " ".join(self.call.name[:64].split())
+        return " ".join(self.call.name[:_LONGEST_NAME].split())
 
     @cached_property
     def arguments(self) -> list[tuple[str, str]]:
@@ -118,7 +119,7 @@ class Step:
     def effect(self) -> Effect:
         if self.command and not self.command.startswith("apply_patch"):
             return "acts" if _CHANGING_COMMAND.search(self.command) else "looks"
-        subcommand = next((value[:64] for key, value in self.arguments if key in _COMMAND_KEYS), "")
+        subcommand = next((value[:_LONGEST_NAME] for key, value in self.arguments if key in _COMMAND_KEYS), "")
         verbs = _words_in(subcommand or self.tool)
         if self.paths and not _EDITS.isdisjoint(verbs):
             return "edits"
@@ -163,7 +164,7 @@ class Step:
 def _listed(key: str, value: str) -> str:
     """A value with spaces is quoted, so that all of it is masked if its key says that it is a credential."""
     text = f'{key}="{value}"' if key and " " in value else f"{key}={value}".removeprefix("=")
-    return start_of(text, _VALUE_WIDTH + len(key[:64])) if len(value) > _VALUE_WIDTH else text
+    return start_of(text, _VALUE_WIDTH + len(key[:_LONGEST_NAME])) if len(value) > _VALUE_WIDTH else text
 
 
 def steps_in(messages: Sequence[Message]) -> list[Step]:

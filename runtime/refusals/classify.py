@@ -15,9 +15,11 @@ from foldline.runtime.log.content import clean
 from . import wordings
 from .wordings import figure, plain
 
+IN_A_STREAM = 200  # The status of a refusal that came as an event, after the response itself had succeeded.
+
 _READ = 16_384  # Characters searched. A server may echo the whole request after its complaint.
-_LABELS = 32
-_SHOWN = 1_000
+_MOST_LABELS, _LONGEST_LABEL = 32, 200  # The same bound, for the fields beside the message.
+_SHOWN = 1_000  # Characters of the message that the error quotes.
 
 
 class _Complaint(NamedTuple):
@@ -27,13 +29,13 @@ class _Complaint(NamedTuple):
 
 
 def classify_refusal(status: int, body: str) -> ProviderError:
-    """`status` is 200 for an event in a stream. The error quotes `body`, so that must hold no key."""
+    """`status` is the response's, or `IN_A_STREAM`. The error quotes `body`, so that must hold no key."""
     complaint = _read(body)
     message = plain(complaint.message[:_READ])
-    text = "\n".join([message, *map(plain, complaint.labels[:_LABELS])])
+    text = "\n".join([message, *map(plain, complaint.labels[:_MOST_LABELS])])
     shown = " ".join(clean(complaint.message[:_SHOWN]).split()) or "no reason was given"
-    error = ProviderError(shown if status == 200 else f"HTTP {status}: {shown}", status=status)
-    error.kind = _kind(complaint.status if status == 200 else status, message, text)
+    error = ProviderError(shown if status == IN_A_STREAM else f"HTTP {status}: {shown}", status=status)
+    error.kind = _kind(complaint.status if status == IN_A_STREAM else status, message, text)
     match error.kind:
         case "context":
             _weigh(error, text)
@@ -70,7 +72,7 @@ def _read(body: str) -> _Complaint:
             case "code" | "status" | "status_code", _ if re.fullmatch(r"[45]\d\d", str(item)):
                 status = int(item)
             case _, str() | int() if key != "param":
-                labels.append(f"{key}: {item}"[:200])
+                labels.append(f"{key}: {item}"[:_LONGEST_LABEL])
     return _Complaint(" ".join(messages) or body, labels, status)
 
 

@@ -7,9 +7,8 @@ import json
 from foldline.runtime.errors import ProviderError
 from foldline.runtime.secrets import mask_secrets
 
-from .classify import classify_refusal
+from .classify import IN_A_STREAM, classify_refusal
 
-_IN_A_STREAM = 200
 _DEEPEST_CAUSE = 8  # Frameworks wrap a client's error, and a chain of causes can be a circle.
 
 
@@ -47,5 +46,5 @@ def _answer_in(error: BaseException) -> tuple[int, object] | None:
             except RuntimeError:  # A streamed response that has not been read.
                 return status, ""
         case object(body=dict(body)):
-            return _IN_A_STREAM, body
+            return IN_A_STREAM, body
     return None

@@ -25,7 +25,7 @@ VERSION = 1  # Raise this with any change to pages, entries, keys or marks. Stor
 ENTRIES_IN_TABLE = 128
 MARKS_IN_PAGE = 8192  # Bytes.
 _COMPRESSION = 1  # The fastest. Hashes gain little from more.
-_TABLES, _MARKS, _SEGMENTS = (kind << 56 for kind in (1, 2, 3))
+_TABLES, _MARKS, _SEGMENTS = (kind << 56 for kind in (1, 2, 3))  # The top byte of a page's key says its kind.
 
 _T = TypeVar("_T")
 

@@ -20,7 +20,7 @@ from .address import Address
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 TICK_SECONDS = 0.05  # How often a waiting thread looks at the time, and at whether the store is closing.
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS = 0.25  # How often the watchdog looks for connections whose answer is overdue.
 _GREETING_SECONDS = 10.0  # For a connection's first answer. A pooler that is full accepts it, and then says nothing.
 
 _SETTINGS = """

@@ -23,7 +23,7 @@ from . import statements
 from .connections import TICK_SECONDS, Connection, Connections, Link
 
 _CHECK_SECONDS = 2.0  # A server can stop being the primary, or stop answering, and leave the connection open.
-_GOODBYE_SECONDS = 1.0
+_GOODBYE_SECONDS = 1.0  # For the statement that frees all the locks as the store closes.
 
 
 class Ownership:

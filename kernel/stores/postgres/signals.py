@@ -19,10 +19,10 @@ from psycopg import sql
 from .connections import Connections, Late, Link, in_background
 from .ownership import Ownership
 
-_PIECE = 7_800
-_LOOK_UP_SECONDS = 0.25  # How often the listener checks that the store is still open and on the same server.
+_PIECE_LENGTH = 7_800  # This leaves room in a notification for the sender and the numbers before the piece.
+_CHECK_SECONDS = 0.25  # How often the listener checks that the store is still open and on the same server.
 _RETRY_SECONDS = (0.05, 1.0)  # The first and the longest pause between attempts to listen.
-_ANSWER_SECONDS = 10.0
+_ANSWER_SECONDS = 10.0  # For the server to answer LISTEN.
 
 
 def channel(secret: str, to: str | None) -> str:
@@ -36,9 +36,9 @@ def channel(secret: str, to: str | None) -> str:
 def pieces(sender: str, number: int, message: bytes) -> Iterator[str]:
     """The notifications for one signal. `number` keeps them apart from others, since the server merges equal ones."""
     text = base64.b64encode(message).decode()
-    starts = range(0, len(text) or 1, _PIECE)
+    starts = range(0, len(text) or 1, _PIECE_LENGTH)
     for place, start in enumerate(starts, 1):
-        yield f"{sender} {number} {place} {len(starts)} {text[start : start + _PIECE]}"
+        yield f"{sender} {number} {place} {len(starts)} {text[start : start + _PIECE_LENGTH]}"
 
 
 class Listener:
@@ -72,7 +72,7 @@ class Listener:
                     self._subscribe(link)
                     pause = _RETRY_SECONDS[0]
                     while link.generation == connections.generation and not connections.closing.is_set():
-                        for notice in link.db.notifies(timeout=_LOOK_UP_SECONDS):
+                        for notice in link.db.notifies(timeout=_CHECK_SECONDS):
                             self._take_in(notice)
                 finally:
                     connections.discard(link)

@@ -143,7 +143,7 @@ class _OnDisk(Database):
         _inherited.add(self._identity)
 
     def read(self, work: Work[T]) -> T:
-        self.file.lock(SHARED, _TURNSTILE, 2, seconds=BUSY_SECONDS)
+        self.file.lock(SHARED, _TURNSTILE, 2, seconds=BUSY_SECONDS)  # The second byte is _READING.
         try:
             self.file.unlock(_TURNSTILE)
             return work(self.db)

@@ -33,6 +33,7 @@ _READ_BYTES = 1 << 18
 _BACKLOG_BYTES = 8 << 20
 _STUCK_SECONDS = 0.5
 _FLUSH_SECONDS = 0.25  # How long closing waits for receivers to take what is left.
+_ACCEPT_PAUSE_SECONDS = 0.01  # After a sender's connection could not be accepted.
 _ADDRESS = re.compile("[0-9a-f]{16}")
 
 
@@ -194,7 +195,7 @@ class Signals:
                 self._unread[sender] = bytearray()
             sender.setblocking(False)
         except OSError:  # Most likely the process is out of descriptors, and trying again at once would spin.
-            time.sleep(0.01)
+            time.sleep(_ACCEPT_PAUSE_SECONDS)
 
     def _read(self, sender: socket.socket) -> None:
         try:

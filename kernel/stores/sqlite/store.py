@@ -54,9 +54,8 @@ class _Lane:
     """A thread, and the connection that it makes when it first needs one."""
 
     def __init__(self, role: str, store: str, connect: Callable[[], Database]) -> None:
-        self._explain = partial(explain, store)
         self._connect = connect
-        self.worker = Worker(f"foldline-{role}", self._explain)
+        self.worker = Worker(f"foldline-{role}", partial(explain, store))
         self.connected: Database | None = None
 
     def database(self) -> Database:
@@ -96,10 +95,7 @@ class _Lane:
         try:
             work()
         except Exception as cause:
-            error = self._explain(cause)
-            if error is not cause:
-                error.__cause__ = cause
-            return error
+            return self.worker.error_for(cause)
         return None
 
 

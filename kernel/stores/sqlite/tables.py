@@ -42,9 +42,9 @@ END;
 """
 _ROW = "(?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _APPEND = f"INSERT INTO appending VALUES {_ROW}"
-_ONE_STATEMENT_ROWS = 256
-_ROWS_AT_ONCE = 64  # In a long series. So many messages of ordinary length are within the next limit.
-_ONE_STATEMENT_BYTES = 256_000  # A cached statement keeps its last parameters.
+_ONE_STATEMENT_ROWS = 256  # A commit with more rows is a transaction of several statements.
+_ROWS_AT_ONCE = 64  # In each statement of a long insert. This many ordinary messages fit the limit below.
+_ONE_STATEMENT_BYTES = 256_000  # A cached statement keeps its last parameters in memory, so they must be small.
 
 
 def append(db: Connection, appends: list[Append]) -> list[None]:
