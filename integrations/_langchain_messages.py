@@ -85,8 +85,8 @@ def _reply_parts(message: AIMessage) -> Iterator[Text | Thinking | Opaque | Tool
 def _usage(message: AIMessage) -> Usage:
     if not (usage := message.usage_metadata):
         return Usage()
-    read, written = usage.get("input_token_details", {}), usage.get("output_token_details", {})
-    details = read.get("cache_read"), read.get("cache_creation"), written.get("reasoning")
+    inputs, outputs = usage.get("input_token_details", {}), usage.get("output_token_details", {})
+    details = inputs.get("cache_read"), inputs.get("cache_creation"), outputs.get("reasoning")
     return Usage(usage["input_tokens"], usage["output_tokens"], *(figure or 0 for figure in details))
 
 

@@ -69,7 +69,7 @@ class FoldlineMiddleware(AgentMiddleware[Any, Any]):
             ContextBudgetExhausted: The request cannot be made to fit.
         """
         held = request.state["messages"]
-        prompts = list(takewhile(lambda message: isinstance(message, SystemMessage), held))
+        prompts = _system_prompts(held)
         # What earlier middleware has added for this request alone is sent, but not logged.
         passing = request.messages[len(held) :] if request.messages[: len(held)] == held else []
         async with self._attach(_thread_id()) as session:
@@ -107,8 +107,13 @@ class FoldlineMiddleware(AgentMiddleware[Any, Any]):
         return StructuredTool(name=spec.name, description=spec.description, args_schema=schema, coroutine=recall)
 
 
-async def _catch_up(session: AttachedSession, held: Sequence[BaseMessage]) -> None:
-    prompts = {id(message) for message in takewhile(lambda message: isinstance(message, SystemMessage), held)}
+def _system_prompts(held: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """The system messages at the head of the list."""
+    return list(takewhile(lambda message: isinstance(message, SystemMessage), held))
+
+
+async def _catch_up(session: AttachedSession, held: Sequence[AnyMessage]) -> None:
+    prompts = {id(message) for message in _system_prompts(held)}
     await catch_up(session, ORIGINALS, held, lambda message: [event_of(message, is_prompt=id(message) in prompts)])
 
 

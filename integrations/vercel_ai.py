@@ -234,10 +234,9 @@ class _ChunkWriter:
     def end(self, exchange: Exchange) -> Iterator[Json]:
         """Approvals and external calls are asked for only now, when the turn is ready to take their answers."""
         yield from self._close()
-        is_waiting = exchange.status.startswith("awaiting")
-        for call in exchange.calls if is_waiting else ():
+        for call in exchange.calls if exchange.is_waiting else ():
             if call.awaits_approval:
-                yield {"type": "tool-approval-request", "approvalId": call.approval_id, "toolCallId": call.id}
+                yield _approval_chunk(call)
             elif call.awaits_result:
                 yield _input_chunk(call, for_client=True)
         if self._step_id:
@@ -249,12 +248,12 @@ class _ChunkWriter:
             yield {"type": "abort"}
         else:
             finish = _FINISH_REASONS.get(exchange.finish, "other") if exchange.status == "completed" else "other"
-            yield {"type": "finish", "finishReason": "tool-calls" if is_waiting else finish}
+            yield {"type": "finish", "finishReason": "tool-calls" if exchange.is_waiting else finish}
 
     def _verdict(self, call: Call) -> Iterator[Json]:
         """A client that is sent the message from its start has not seen how the approval was answered."""
         if call.verdict and call.id in self._introduced and self._is_version_7:
-            yield {"type": "tool-approval-request", "approvalId": call.approval_id, "toolCallId": call.id}
+            yield _approval_chunk(call)
             reason = {"reason": call.verdict.reason} if call.verdict.reason else {}
             verdict = {"approvalId": call.approval_id, "approved": call.verdict.approved, **reason}
             yield {"type": "tool-approval-response", **verdict}
@@ -275,6 +274,10 @@ def _input_chunk(call: Call, *, for_client: bool) -> Json:
     """The client runs any call that is not `providerExecuted`, and then sends its result unasked."""
     chunk = {"type": "tool-input-available", "toolCallId": call.id, "toolName": call.name}
     return {**chunk, "input": _parsed(call.arguments), "providerExecuted": not for_client}
+
+
+def _approval_chunk(call: Call) -> Json:
+    return {"type": "tool-approval-request", "approvalId": call.approval_id, "toolCallId": call.id}
 
 
 def _output_chunk(call: Call) -> Json:
@@ -309,7 +312,7 @@ def _step_parts(step: Step, exchange: Exchange) -> Iterator[Json]:
         yield {"type": "reasoning", "id": f"{step.id}-thinking", "text": "".join(step.thinking), "state": "done"}
     if step.text:
         yield {"type": "text", "text": "".join(step.text), "state": "done"}
-    yield from (_tool_part(call, exchange.status.startswith("awaiting")) for call in step.calls if call.is_shown)
+    yield from (_tool_part(call, exchange.is_waiting) for call in step.calls if call.is_shown)
 
 
 def _tool_part(call: Call, is_waiting: bool) -> Json:

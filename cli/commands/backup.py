@@ -18,6 +18,7 @@ from .opening import existing_store
 
 
 async def backup(args: Namespace) -> None:
+    """`foldline backup`."""
     store, target = existing_store(args.store), Path(args.file).expanduser()
     if not isinstance(store, SQLiteStore):
         raise ValueError(

@@ -24,6 +24,7 @@ from .opening import required_provider, scratch_store
 
 _PARTS = ("model", "tools", "store", "runtime")
 _INSTRUCTIONS = "For each request, call lookup once with the key that it names. Then answer in one short sentence."
+_RESULT_BYTES = 1024
 _FILLER = "The parcel left the depot on time and is due on Friday. "
 
 
@@ -85,7 +86,7 @@ async def bench(args: Namespace) -> None:
         """Fetch the record with this key."""
         with watch.timing("tools"):
             watch.tool_calls += 1
-            return f"Record {key}: {_FILLER * 20}"[:1024]
+            return f"Record {key}: {_FILLER * 20}"[:_RESULT_BYTES]
 
     agent = Agent(cast(Provider, _Timed(provider, watch, "model")), _INSTRUCTIONS, [lookup], max_steps=4)
     session_id = f"bench-{os.urandom(6).hex()}"

@@ -49,19 +49,19 @@ async def chat(args: Namespace) -> Exit:
         session_id = await session_for(args, kernel)
         length = await length_of(store, session_id)
         recent = await kernel.read_events(session_id, after=length - _RECALLED_EVENTS)
-        said = [event.text for event in recent if isinstance(event, UserMessage) and event.kind == "request"]
+        requests = [event.text for event in recent if isinstance(event, UserMessage) and event.kind == "request"]
         model = model_name(agent.provider)
         note(f"{model}, session {session_id} ({counted(length, 'event') if length else 'new'}). /help lists commands.")
-        if said:
-            note(f"Last asked: {shorten(said[-1], 100)}")
-        room = _Room(kernel, store, session_id, length, Keyboard(_COMMANDS, said), model, window)
-        await room.serve()
+        if requests:
+            note(f"Last asked: {shorten(requests[-1], 100)}")
+        repl = _Chat(kernel, store, session_id, length, Keyboard(_COMMANDS, requests), model, window)
+        await repl.serve()
         if await length_of(store, session_id):
             note(f"The session is kept. Continue it with --session {session_id}.")
-    return Exit.FAILED if room.failed and not sys.stdin.isatty() else Exit.DONE
+    return Exit.FAILED if repl.failed and not sys.stdin.isatty() else Exit.DONE
 
 
-class _Room:
+class _Chat:
     """The prompt between turns, and the slash commands."""
 
     def __init__(
@@ -84,7 +84,7 @@ class _Room:
         while (line := await self._next_line()) not in (None, "/quit", "/exit"):
             try:
                 if line:
-                    await self._obey(line)
+                    await self._handle(line)
             except (FoldlineError, ValueError, PermissionError) as error:
                 self.failed = True
                 complain(error)
@@ -129,7 +129,7 @@ class _Room:
             self.tokens = seen.tokens
             self.window = seen.context_window or self.window
 
-    async def _obey(self, line: str) -> None:
+    async def _handle(self, line: str) -> None:
         kernel, session_id = self.kernel, self.session_id
         if not is_command(line):
             attachments, self.attachments = self.attachments, []

@@ -61,8 +61,7 @@ def _read_step(step: Fields, draft: Draft) -> None:
     match step:
         case {"source": "system", "extra": {"context_management": {"type": "compaction"}}}:
             parts = (*content_of(step.get("message"), draft), *(part for _, output in outputs for part in output))
-            reply = draft.latest_reply
-            draft.summarize(UserMessage(parts).text.strip(), tokens_before=reply.usage.total_tokens if reply else 0)
+            draft.summarize(UserMessage(parts).text.strip(), tokens_before=draft.context_tokens)
             return
         case {"source": "agent"}:
             calls = [call_of(call, draft) for call in objects(step, "tool_calls")]

@@ -10,7 +10,7 @@ from typing import Any
 
 from foldline.runtime.log.content import Content, ReplyPart, Text, Thinking, ToolCall
 from foldline.runtime.log.events import ToolResult
-from foldline.runtime.log.foreign import as_id, as_text, blocks_of, from_base64, from_data_url, holds_text
+from foldline.runtime.log.foreign import as_id, as_text, blocks_of, from_base64, from_url, holds_text
 
 from .draft import Draft
 from .fields import Fields, first_of, optional, required
@@ -62,7 +62,7 @@ def _content(block: Any, draft: Draft) -> Content:
 def linked(kind: str, url: str, draft: Draft, name: str = "") -> Content:
     """The media in a data URL. Any other URL or path is not followed, and is kept as text."""
     try:
-        return from_data_url(url, name) if url.startswith("data:") else Text(f"[{kind}: {url}]")
+        return from_url(url, kind, name)
     except ValueError:
         return no_data(kind, draft)
 

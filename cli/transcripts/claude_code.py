@@ -15,7 +15,7 @@ from foldline.runtime.log.foreign import as_text, blocks_of, counts
 
 from .blocks import content_of
 from .claude_queue import Queued, only_in_queue
-from .draft import REPEATED, Draft
+from .draft import ABORTED, REPEATED, Draft
 from .fields import Fields, optional, required
 from .messages import messages_of, read_stray
 from .source import Record, canonical
@@ -128,7 +128,7 @@ class _Session:
             self._last_request = draft.place
         elif isinstance(first, AssistantMessage) and line.get("isApiErrorMessage"):
             first = replace(first, finish="interrupted")
-            draft.notes.count("Replies that were aborted or failed, kept as interrupted")
+            draft.notes.count(ABORTED)
         draft.add(first, *rest, reply_id=optional(message, "id", str))
 
     def _branch(self, place: int) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .fields import Fields
+from .fields import Fields, texts_in
 
 _MOST_WAITING = 100  # Only this many of the latest texts are looked for, so that the search stays linear.
 
@@ -87,6 +87,4 @@ class _Queue:
 
 
 def _text(content: Any) -> str:
-    blocks = content if isinstance(content, list) else [content]
-    texts = [block.get("text") if isinstance(block, dict) else block for block in blocks]
-    return "\n".join(text.strip() for text in texts if isinstance(text, str))
+    return "\n".join(texts_in(content))

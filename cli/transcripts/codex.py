@@ -13,7 +13,7 @@ from foldline.runtime.log.events import AssistantMessage, Message, UserMessage
 from foldline.runtime.log.foreign import as_text, counts
 
 from .draft import REPEATED, Draft
-from .fields import Fields, objects, optional, required
+from .fields import Fields, objects, optional, required, texts_in
 from .responses import Items
 from .source import Record
 
@@ -76,10 +76,7 @@ def _texts_of_line(line: Any) -> list[str]:
 
 
 def _texts_of_item(item: Fields) -> list[str]:
-    found = [item.get("content"), item.get("summary")]
-    blocks = [block for value in found for block in (value if isinstance(value, list) else [value])]
-    texts = [block.get("text") if isinstance(block, dict) else block for block in blocks]
-    return [text.strip() for text in texts if isinstance(text, str)]
+    return [*texts_in(item.get("content")), *texts_in(item.get("summary"))]
 
 
 def _spoken(kind: str, text: str) -> Message:

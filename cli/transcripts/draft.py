@@ -15,7 +15,10 @@ from .notes import Notes
 from .source import Record, Source, canonical
 from .transcript import Format, Summary, Transcript
 
+# Notes that several formats give.
 REPEATED = "Lines that repeat an earlier one, skipped"
+ABORTED = "Replies that were aborted or failed, kept as interrupted"
+IN_UNKNOWN_RECORD = "Messages in records of an unknown type, kept"
 
 
 class Draft:
@@ -42,6 +45,11 @@ class Draft:
         """The last reply since the last rewind. Its `parts` are only those of its last record."""
         reply = self.messages[self._reply_index] if self._reply_index >= 0 else None
         return reply if isinstance(reply, AssistantMessage) else None
+
+    @property
+    def context_tokens(self) -> int:
+        """How large the other program's context was at its latest reply, or 0 if that is not known."""
+        return self.latest_reply.usage.total_tokens if self.latest_reply else 0
 
     def open(self, record: Record) -> Fields:
         """Move on to `record`, and return its fields. Raises `ValueError` if it has none."""
@@ -105,7 +113,11 @@ class Draft:
         if name not in bookkeeping and holds_text("", fields):
             self.notes.point("Records with text that is no part of a message, skipped", name, self.record)
         else:
-            self.notes.count("Bookkeeping lines, skipped")
+            self.skip_bookkeeping()
+
+    def skip_bookkeeping(self) -> None:
+        """Pass over a record that holds nothing that was said."""
+        self.notes.count("Bookkeeping lines, skipped")
 
     def report_unread(self, fields: Fields, known: Collection[str], fate: str = "skipped") -> None:
         """Tell the user of any text in `fields` that is under a key other than the `known` ones."""

@@ -39,6 +39,13 @@ def first_of(fields: Fields, *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
+def texts_in(content: Any) -> list[str]:
+    """The text of each block in `content`, stripped. It is for comparing messages, and refuses nothing."""
+    blocks = content if isinstance(content, list) else [content]
+    texts = [block.get("text") if isinstance(block, dict) else block for block in blocks]
+    return [text.strip() for text in texts if isinstance(text, str)]
+
+
 def time_of(value: Any) -> int:
     """Milliseconds since 1970, from ISO 8601 or from a number of seconds or milliseconds. Anything else gives 0."""
     if isinstance(value, int | float):

@@ -111,8 +111,7 @@ class _Session:
         draft, said = self._draft, _said(record)
         self.starts[as_id(record.get("id"))] = draft.place
         if said.startswith(_SUMMARY_TAG) or (said.startswith("<scratchpad>") and _SUMMARY_TAG in said):
-            reply = draft.latest_reply
-            draft.summarize(said, tokens_before=reply.usage.total_tokens if reply else 0)
+            draft.summarize(said, tokens_before=draft.context_tokens)
             self._summarized_at = draft.place
             return
         kind: UserKind = "notice" if said.startswith(_ITS_OWN) else "request"
@@ -126,7 +125,7 @@ class _Session:
         draft = self._draft
         self.starts[as_id(record.get("id"))] = draft.place
         if self._summarized_at == draft.place and _said(record) == _AFTER_SUMMARY:
-            draft.skip("", {})
+            draft.skip_bookkeeping()
             return
         draft.report_unread(record, _MESSAGE_KEYS)
         parts: list[ReplyPart] = [_thinking(thought, draft) for thought in objects(record, "thoughts")]

@@ -15,7 +15,7 @@ from foldline.runtime.log.openai_chat import from_chat
 from foldline.runtime.log.shapes import SHAPES
 
 from .blocks import content_of, is_result, reply_of, result_of, unknown
-from .draft import Draft
+from .draft import IN_UNKNOWN_RECORD, Draft
 from .fields import Fields, required
 
 _REPLY_ROLES = ("assistant", "model")
@@ -114,7 +114,7 @@ def read_stray(record: Fields, draft: Draft, name: str, bookkeeping: Collection[
     """A record of the type `name`, which its format does not list. It is skipped only if it holds no message."""
     match record:
         case {"message": {"role": str()} as message} | ({"role": str(), "content": _} as message):
-            draft.notes.count("Messages in records of an unknown type, kept")
+            draft.notes.count(IN_UNKNOWN_RECORD)
             draft.add(*messages_of(message, draft))
         case _:
             draft.skip(name, record, bookkeeping)

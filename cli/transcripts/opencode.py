@@ -12,7 +12,7 @@ from foldline.runtime.log.events import AssistantMessage, Finish, ToolResult, Us
 from foldline.runtime.log.foreign import as_id, as_text, counts
 
 from .blocks import as_reply_text, linked, unknown
-from .draft import Draft
+from .draft import ABORTED, Draft
 from .fields import Fields, objects, optional, required, time_of
 from .source import Record
 
@@ -70,8 +70,8 @@ def _read_user(parts: list[Fields], draft: Draft, starts: dict[str, int]) -> Non
         if part.get("ignored"):
             draft.notes.point("Texts that opencode kept from the model, skipped", "ignored", draft.record)
         elif part.get("type") == "compaction":
-            reply, kept = draft.latest_reply, starts.get(optional(part, "tail_start_id", str) or "no tail")
-            draft.summarize("", kept, reply.usage.total_tokens if reply else 0)
+            kept = starts.get(optional(part, "tail_start_id", str) or "no tail")
+            draft.summarize("", kept, draft.context_tokens)
     if said:
         is_its_own = all(part.get("synthetic") for part in said)
         draft.add(UserMessage(tuple(_content(part, draft) for part in said), "notice" if is_its_own else "request"))
@@ -128,7 +128,7 @@ def _read_step(step: list[Fields], info: Fields, draft: Draft) -> None:
                 parts.append(as_reply_text(_content(part, draft), draft))
     finish = "interrupted" if info.get("error") else _FINISHES.get(optional(info, "finish", str), "stop")
     if finish == "interrupted":
-        draft.notes.count("Replies that were aborted or failed, kept as interrupted")
+        draft.notes.count(ABORTED)
     draft.add(AssistantMessage(tuple(parts), _usage(tokens), finish), *results)
 
 

@@ -12,7 +12,7 @@ from foldline.runtime.log.events import AssistantMessage, Finish, UserMessage
 from foldline.runtime.log.foreign import as_text, counts
 
 from .blocks import content_of, result_of
-from .draft import Draft
+from .draft import ABORTED, IN_UNKNOWN_RECORD, Draft
 from .fields import Fields, first_of, optional, required
 from .messages import messages_of, read_stray
 from .source import Record
@@ -54,7 +54,7 @@ def _read_entry(entry: Fields, draft: Draft, starts: dict[str | int, int]) -> No
             covers = starts.get(kept) if kept else None
             draft.summarize(required(entry, "summary", str), covers, *counts(entry, "tokensBefore"))
         case _ if isinstance(entry.get("message"), dict) and "role" in entry["message"]:
-            draft.notes.count("Messages in records of an unknown type, kept")
+            draft.notes.count(IN_UNKNOWN_RECORD)
             _read_message(entry["message"], draft)
         case kind:
             read_stray(entry, draft, as_text(kind or ""), _BOOKKEEPING)
@@ -86,5 +86,5 @@ def _with_usage_and_finish(reply: AssistantMessage, message: Fields, draft: Draf
     fresh, output, cached, written = counts(message.get("usage"), "input", "output", "cacheRead", "cacheWrite")
     finish = _FINISHES.get(optional(message, "stopReason", str), reply.finish)
     if finish == "interrupted":
-        draft.notes.count("Replies that were aborted or failed, kept as interrupted")
+        draft.notes.count(ABORTED)
     return replace(reply, usage=reply.usage + Usage(fresh + cached + written, output, cached, written), finish=finish)

@@ -24,7 +24,7 @@ from .transcript import Format, Transcript
 Reader = Callable[[list[Record], Draft], None]
 Test = tuple[Format, Callable[[Fields], bool], Reader]
 
-_FORMATS = (
+_WHAT_CAN_BE_READ = (
     "Foldline reads the messages of OpenAI, Anthropic and Gemini, the sessions of Claude Code, Codex CLI, Gemini CLI, "
     "opencode, pi and SWE-agent, ATIF trajectories, and its own exports"
 )
@@ -73,11 +73,11 @@ def read_transcript(path: str | PathLike[str]) -> Transcript:
         draft.format, read = found
         read(records, draft)
     except ValueError as error:  # If nothing has been read yet, the format itself may be the trouble.
-        raise source.error(draft.record, str(error) if draft.messages else f"{error}. {_FORMATS}") from None
+        raise source.error(draft.record, str(error) if draft.messages else f"{error}. {_WHAT_CAN_BE_READ}") from None
     except RecursionError:
         raise source.error(draft.record, TOO_DEEP) from None
     if not draft.messages:
-        raise TranscriptError(source.path, 0, f"it has no messages. {_FORMATS}")
+        raise TranscriptError(source.path, 0, f"it has no messages. {_WHAT_CAN_BE_READ}")
     return draft.finish()
 
 

@@ -63,7 +63,7 @@ class Items:
             case {"type": "compaction" | "compaction_summary"}:
                 self.summarize("")
             case {"type": "ghost_snapshot"}:
-                draft.skip("", {})
+                draft.skip_bookkeeping()
             case {"role": _}:
                 self.add(*messages_of(item, draft))
             case {"output": list(content)} if item.get("type") in _TYPES:
@@ -92,8 +92,7 @@ class Items:
 
     def summarize(self, text: str) -> None:
         """The history was compacted here."""
-        reply = self._draft.latest_reply
-        self._draft.summarize(text, tokens_before=reply.usage.total_tokens if reply else 0)
+        self._draft.summarize(text, tokens_before=self._draft.context_tokens)
         self._run += 1
 
     def roll_back(self, turns: int) -> None:

@@ -15,6 +15,7 @@ from rich.text import Text
 from .terminal import console_on, safe, write
 
 _MOST_REDRAWN = 8000  # Characters of an unfinished block.
+_REPARSE_GROWTH = 1.125  # A block is parsed again only once it has grown by an eighth, so the cost stays linear.
 
 
 def markdown(text: str) -> Markdown:
@@ -71,7 +72,7 @@ class MarkdownReply:
         if not self._text:
             self.wait("")
         self._text += text
-        if "\n" not in text or len(self._text) < self._parsed * 9 // 8:
+        if "\n" not in text or len(self._text) < int(self._parsed * _REPARSE_GROWTH):
             return
         lines = safe(self._text[: self._text.rindex("\n")]).split("\n")
         starts = [token.map[0] for token in Markdown("\n".join(lines)).parsed if token.map and not token.level]

@@ -20,6 +20,7 @@ _BEYOND_C0 = r"\x7f-\x9f\u2028-\u202e\u2066-\u2069"
 _UNSAFE = re.compile(rf"[\x00-\x08\x0b-\x1f\ud800-\udfff{_BEYOND_C0}]")
 _UNSAFE_IN_JSON = re.compile(f"[{_BEYOND_C0}]")
 _SLOW_SECONDS = 2
+# Advice in errors that is meant for a Python caller, and what to say on the command line in its place.
 _ADVICE = {
     "pass api_key=": "pass --api-key-env",
     "Pass agent= to say which agent should resume it": "Give the same --agent, --model and --mcp as then",

@@ -53,7 +53,7 @@ def gauge(tokens: int, window: int, width: int = 20) -> str:
 
 
 def fullness(tokens: int, window: int) -> str:
-    """The same in words. `window` is 0 if it is not known."""
+    """How full the window is, in words. `window` is 0 if it is not known."""
     return f"{tokens:,} of {window:,} tokens ({tokens / window:.0%})" if window else counted(tokens, "token")
 
 

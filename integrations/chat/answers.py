@@ -36,7 +36,7 @@ async def answer(session: Session, access: Access, given: Answer) -> Outcome:
     answered = {call.id for call, _ in (*verdicts, *results)}
     answered_at = max(_answered_at(call) for call in exchange.calls if call.id in answered)
     asked_at = max((seq for seq in exchange.pauses if seq < answered_at), default=answered_at - 1)
-    if exchange.status.startswith("awaiting") and exchange.pauses[-1] == asked_at:
+    if exchange.is_waiting and exchange.pauses[-1] == asked_at:
         await resume(session, access)
     return Outcome(turn, asked_at)
 

@@ -38,7 +38,8 @@ class Session:
         transcript = Transcript(show_errors=self.show_errors)
         _run_through(transcript.replay(remaining_events(events)))
         exchanges = transcript.exchanges
-        if before is None and exchanges and exchanges[-1].status == "running" != info.status:
+        # A turn that has no end in the log, and that nobody is running, died with its process.
+        if before is None and exchanges and exchanges[-1].status == "running" and info.status != "running":
             _run_through(transcript.add(TurnEnded("interrupted", turn_id=exchanges[-1].turn_id)))
         return exchanges
 
@@ -105,12 +106,12 @@ class TurnReader:
         self._transcript = Transcript(show_errors=session.show_errors)
         self.first_seq = events[0].seq
         self._unseen = len(events) if seen is None else max(seen - self.first_seq + 1, 1)
-        while self._unseen < len(events) and not self._has_spoken(self._unseen):
+        while self._unseen < len(events) and not self._is_past_opening(self._unseen):
             self._unseen += 1
         _run_through(self._transcript.replay(events, 0, self._unseen))
         self.exchange = self._transcript.exchanges[0]
 
-    def _has_spoken(self, place: int) -> bool:
+    def _is_past_opening(self, place: int) -> bool:
         """False for the events that open a turn. The client that sent the message has those."""
         event = self._events[place]
         return event.type != "agent_configured" and getattr(event, "kind", "") not in ("context", "request")

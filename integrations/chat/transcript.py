@@ -116,6 +116,11 @@ class Exchange:
     pauses: list[int] = field(default_factory=list)  # The `seq` of each time that it ended.
 
     @property
+    def is_waiting(self) -> bool:
+        """Whether the turn has paused for an approval, or for the result of an external call."""
+        return self.status.startswith("awaiting")
+
+    @property
     def calls(self) -> list[Call]:
         return [call for item in self.items if isinstance(item, Step) for call in item.calls]
 

@@ -39,6 +39,8 @@ OPTIONAL_SECONDS = 10.0
 RELIST_SECONDS = 2.0
 """How long later turns wait to hear whether a server's tools have changed, before going on with those they know."""
 
+_LISTING_SECONDS = 2 * CONNECT_SECONDS  # To connect, and then as long again to list the tools.
+_LONGEST_ERROR = 500  # Characters of an exception's text that are passed on.
 _CONTEXT = "\0context"  # No tool has an argument of this name.
 
 
@@ -187,16 +189,16 @@ class _Connection:
         return self._links
 
     async def _refresh(self, listing: _Listing) -> None:
-        listing.failure = str(_NotSent(self.server, f"it did not list its tools in {2 * CONNECT_SECONDS} s"))
+        listing.failure = str(_NotSent(self.server, f"it did not list its tools in {_LISTING_SECONDS} s"))
         try:
-            with listing.scope, anyio.fail_after(2 * CONNECT_SECONDS), contained():
+            with listing.scope, anyio.fail_after(_LISTING_SECONDS), contained():
                 instructions, listed = await self._request(_list, is_repeatable=True)
                 listing.mistake = self._unknown_names(listed) if self._tools is None else ""
                 if not listing.mistake:
                     self._adopt(instructions, listed)
         except Exception as error:
             if not isinstance(error, TimeoutError):
-                problem = f"The MCP server {self.server.label!r} could not list its tools. {_words(error)}"
+                problem = f"The MCP server {self.server.label!r} could not list its tools. {_first_line(error)}"
                 listing.failure = str(error) if isinstance(error, _NotSent) else problem
             tracing.log(logging.WARNING, "mcp_unavailable", server=self.server.label, error=type(error).__name__)
         finally:
@@ -247,7 +249,7 @@ class _Connection:
         except _NotSent as error:
             raise ToolError(f"{error} The call was not run.") from None
         except (RuntimeError, ValueError) as error:
-            raise ToolError(f"The call ran, but the server's result is invalid. {_words(error)}") from None
+            raise ToolError(f"The call ran, but the server's result is invalid. {_first_line(error)}") from None
         if result.is_error:
             said = "\n".join(part.text for part in parts if isinstance(part, Text))
             raise ToolError(mask_secrets(said) or "The tool failed.")  # It is often the text of an exception there.
@@ -329,6 +331,6 @@ def _parse(text: str, schema: dict[str, Any]) -> dict[str, Any]:
     return cleaned
 
 
-def _words(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     """The first line says what is wrong. What follows it can quote a whole schema."""
-    return mask_secrets(str(error).partition("\n")[0])[:500]
+    return mask_secrets(str(error).partition("\n")[0])[:_LONGEST_ERROR]

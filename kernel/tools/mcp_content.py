@@ -53,7 +53,7 @@ def content_of(result: CallToolResult) -> list[Content]:
 
 
 def _is_repeated(structured: Any, texts: list[str]) -> bool:
-    """Most servers send both forms. The Python SDK's wrap what is no object as `result`, with a block for each item."""
+    """Most servers send both forms. The Python SDK puts a non-object under `result`, and gives each item a block."""
     values = [_parsed(text) for text in texts]
     if structured in values:
         return True

@@ -22,6 +22,7 @@ _HIT_TOKENS = 150  # Enough for a heading and most of a passage.
 _SPEAKER_TOKENS = 12
 _READ_AHEAD = 40  # Events that one page can go on into.
 _CHARACTERS_PER_TOKEN = 8  # More than nearly any text has, so that no more than this need be measured.
+_LARGEST_OFFSET = 10**8  # No event has this many characters.
 _SEPARATOR_TOKENS = 2  # Allowed for each line break, and for tokens that split differently once texts are joined.
 
 
@@ -78,7 +79,9 @@ async def read_page(log: LogReader, seq: int, offset: int, tokens: int) -> str:
     ahead = (at for start, end in remaining_ranges(seq, last, taken_back) for at in range(start, end + 1))
     seqs = list(islice(ahead, _READ_AHEAD + 1))
     footer = _next(seqs.pop(), 0) if len(seqs) > _READ_AHEAD else "[End of history.]"
-    room = tokens - count_tokens(_next(last + 1, 10**8)) - _SEPARATOR_TOKENS  # The longest that the footer can be.
+    room = (
+        tokens - count_tokens(_next(last + 1, _LARGEST_OFFSET)) - _SEPARATOR_TOKENS
+    )  # The longest that the footer can be.
     blocks: list[str] = []
     for at in seqs:
         event = first if at == seq else await log.event(at)

@@ -1,7 +1,7 @@
 """JSON Schema and validation for a tool's arguments and for a typed answer.
 
 msgspec does the work, and hands whole pydantic models to pydantic. A type that needs more of pydantic than that, or
-that msgspec cannot express, goes to `pydantic_types` as a whole. Nothing else imports pydantic.
+that msgspec cannot express, goes to `pydantic_types` as a whole.
 """
 
 from __future__ import annotations

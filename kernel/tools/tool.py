@@ -87,8 +87,14 @@ class Tool(Generic[P, R]):
     def __get__(self: Tool[Concatenate[Any, Rest], R], owner: object, kind: type | None = None) -> Tool[Rest, R]: ...
     def __get__(self, owner: object, kind: type | None = None) -> Tool[..., R]:
         """Bind a decorated method."""
-        is_method = self._signature and self._signature.is_unbound and not inspect.ismethod(self.function)
-        return replace(self, function=self.function.__get__(owner, kind)) if is_method and owner is not None else self
+        if owner is None or not self._lacks_its_object:
+            return self
+        return replace(self, function=self.function.__get__(owner, kind))
+
+    @property
+    def _lacks_its_object(self) -> bool:
+        """Whether the function is a method that has not been bound yet."""
+        return self._signature is not None and self._signature.is_unbound and not inspect.ismethod(self.function)
 
     async def asks_first(self, arguments: str, on_error: Callable[[Exception], None] = lambda error: None) -> bool:
         """Whether a call with these arguments must wait for approval. If the predicate fails, it must."""
@@ -243,6 +249,6 @@ def as_tool(item: Callable[..., Any]) -> Tool:
         TypeError: It cannot be a tool.
     """
     made = item if isinstance(item, Tool) else tool(item)
-    if made._signature and made._signature.is_unbound and not inspect.ismethod(made.function):
+    if made._lacks_its_object:
         raise TypeError(f"{made.spec.name} cannot be a tool without its object. Take the method from an instance.")
     return made

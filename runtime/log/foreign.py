@@ -15,6 +15,7 @@ from .events import AssistantMessage, Event, Message, ToolResult
 
 Json = dict[str, Any]
 
+_TOO_MANY_TOKENS = 2**40  # Far more than any request has, and small enough that sums of such counts fit 64 bits.
 # Where programs put what a message says, in lower case.
 _TEXT_KEYS = frozenset(
     {"content", "contents", "text", "message", "msg", "parts", "blocks", "body", "value"}
@@ -126,4 +127,6 @@ def in_request_order(events: Iterable[Event]) -> list[Message]:
 def counts(usage: Any, *keys: str) -> list[int]:
     """Token counts from `usage`. One that makes no sense is 0, as no message should be refused for its statistics."""
     figures = [usage.get(key) if isinstance(usage, dict) else 0 for key in keys]
-    return [int(figure) if isinstance(figure, int | float) and 0 < figure < 2**40 else 0 for figure in figures]
+    return [
+        int(figure) if isinstance(figure, int | float) and 0 < figure < _TOO_MANY_TOKENS else 0 for figure in figures
+    ]

@@ -74,10 +74,10 @@ def usage_from(given: object) -> Usage:
     usage = plain(given)
     if usage.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"} and "prompt_tokens" not in usage:
         return anthropic_messages.anthropic_usage({"usage": usage})
-    read, written = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
-    input_tokens, output_tokens = counts(usage, f"{read}_tokens", f"{written}_tokens")
-    cached, cache_written = counts(usage.get(f"{read}_tokens_details"), "cached_tokens", "cache_write_tokens")
-    [reasoning] = counts(usage.get(f"{written}_tokens_details"), "reasoning_tokens")
+    sent, received = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
+    input_tokens, output_tokens = counts(usage, f"{sent}_tokens", f"{received}_tokens")
+    cached, cache_written = counts(usage.get(f"{sent}_tokens_details"), "cached_tokens", "cache_write_tokens")
+    [reasoning] = counts(usage.get(f"{received}_tokens_details"), "reasoning_tokens")
     return Usage(input_tokens, output_tokens, cached, cache_written, reasoning)
 
 

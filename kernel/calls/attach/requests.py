@@ -25,14 +25,14 @@ def converted(request: Request, convert: Convert[T]) -> list[T]:
     if converter != convert or count > len(messages) or (count and messages[count - 1] is not last):
         count, done = 0, []
     # What follows the latest reply may still be reordered or merged with what comes next, so it is not kept.
-    settled = max(_latest_reply(messages), count)
+    settled = max(_place_of_latest_reply(messages), count)
     if settled > count:
         done += convert(messages[count:settled])
         request.memo[_MEMO_KEY] = convert, settled, messages[settled - 1], done
     return [*done, *convert(messages[settled:])]
 
 
-def _latest_reply(messages: Sequence[Message]) -> int:
+def _place_of_latest_reply(messages: Sequence[Message]) -> int:
     places = reversed(range(len(messages)))
     return next((place for place in places if isinstance(messages[place], AssistantMessage)), 0)
 
@@ -46,7 +46,7 @@ async def has_lost_its_thinking(port: SessionPort) -> bool:
     view = port.view
     if not (view.messages and isinstance(view.messages[-1], ToolResult)):
         return False
-    reply = view.messages[_latest_reply(view.messages)]
+    reply = view.messages[_place_of_latest_reply(view.messages)]
     if not isinstance(reply, AssistantMessage) or reply.asked_at >= view.reset_at:
         return False
     logged = await port.log.event(reply.seq)

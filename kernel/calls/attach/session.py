@@ -427,6 +427,7 @@ class AttachedSession:
 
         Raises:
             NotFound: There is no such message, or it has been taken back already.
+            InvalidCall: The message is part of a turn that the kernel ran. `RuntimeKernel.rewind` takes that back.
         """
         log = self._port.log
 
