@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from contextlib import suppress
@@ -26,11 +27,12 @@ def read_attachment(name: str) -> Media:
     Raises:
         ValueError: There is no such file, or it is too large, or it is no image or PDF.
     """
-    path = Path(name).expanduser()
-    if not path.exists():
+    # Unlike `Path`, `os.path` raises nothing for a name that is too long, or that only looks like a `~user`.
+    path = Path(os.path.expanduser(name))
+    if not os.path.exists(path):
         with suppress(ValueError):
-            path = Path(" ".join(shlex.split(name))).expanduser()
-    if not path.is_file():
+            path = Path(os.path.expanduser(" ".join(shlex.split(name))))
+    if not os.path.isfile(path):
         raise ValueError(f"Cannot attach {name}: there is no such file.")
     if (size := path.stat().st_size) > MAX_EVENT_BYTES:
         raise ValueError(f"Cannot attach {name}: it has {size:,} bytes, and the limit is {MAX_EVENT_BYTES:,}.")

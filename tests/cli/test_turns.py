@@ -248,6 +248,15 @@ def test_an_image_is_sent_with_the_next_message_alone(foldline, tmp_path):
     assert "not a PNG" in result.err and "no such file" in result.err
 
 
+def test_an_odd_name_of_an_attachment_does_not_end_the_chat(foldline, tmp_path):
+    (tmp_path / "~draft.png").write_bytes(PNG)
+    typed = f"/attach ~gone.png\n/attach {'x' * 300}\n/attach ~draft.png\nWhat is it?\n"
+    with FakeChat(["A cat."]) as fake:
+        result = foldline("chat", *on(fake), typed=typed, code=1)
+    assert result.err.count("no such file") == 2
+    assert fake.requests[0]["messages"][-1]["content"][1]["type"] == "image_url"
+
+
 def test_the_demo_folds_recalls_and_verifies_and_leaves_nothing_behind(foldline, tmp_path):
     out = foldline("demo").out
     assert "scripted" in out
