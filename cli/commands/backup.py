@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from .opening import existing_store
 
 async def backup(args: Namespace) -> None:
     """`foldline backup`."""
-    store, target = existing_store(args.store), Path(args.file).expanduser()
+    store, target = existing_store(args.store), Path(os.path.expanduser(args.file))
     if not isinstance(store, SQLiteStore):
         raise ValueError(
             "This command copies SQLite stores. Back up PostgreSQL with its own tool, which is consistent under load: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from argparse import Namespace
 
@@ -47,8 +48,6 @@ async def run(args: Namespace) -> Exit:
                 note(*fold_notice(event))
     if turn.status == "completed":
         return Exit.DONE
-    note(
-        f"{unfinished(turn)} To go on, type /resume in `foldline chat -s {session_id}`, with the same options.",
-        "yellow",
-    )
+    chat = shlex.join(["foldline", "chat", "-s", session_id])
+    note(f"{unfinished(turn)} To go on, type /resume in `{chat}`, with the same options.", "yellow")
     return Exit.UNFINISHED

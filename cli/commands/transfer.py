@@ -102,7 +102,7 @@ def _output(args: Namespace) -> Iterator[IO[bytes]]:
         yield sys.stdout.buffer
         return
     given = Path(args.output)
-    path, store = given.resolve(), Path(args.store).expanduser().resolve()
+    path, store = given.resolve(), Path(os.path.expanduser(args.store)).resolve()
     if str(path) in (str(store), f"{store}-wal", f"{store}-shm", f"{store}-owners"):
         raise ValueError(f"{given} belongs to the store. Give -o another file.")
     if given.is_dir() or not path.parent.is_dir():

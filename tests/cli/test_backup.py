@@ -92,3 +92,11 @@ async def test_a_cancelled_backup_leaves_the_old_one(tmp_path):
     with pytest.raises(StoreError, match="interrupted"):
         back_up(tmp_path / "live.db", tmp_path / "copy.db", replace=True, cancelled=lambda: True)
     assert files(tmp_path) == before
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_file_name(foldline, imported, orders, tmp_path):
+    imported(orders)
+    foldline("backup", "~copy.db")
+    foldline("export", "s", "--store", "~copy.db", "-o", "out.json")
+    assert (tmp_path / "~copy.db").is_file()
+    assert (tmp_path / "out.json").read_text() == foldline("export", "s").out

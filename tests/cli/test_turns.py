@@ -102,6 +102,12 @@ def test_an_approval_that_run_cannot_ask_for_waits_for_chat(foldline, agent, tmp
     assert (tmp_path / "a").exists()
 
 
+def test_the_command_that_run_suggests_can_be_pasted_into_a_shell(foldline, agent):
+    with FakeChat([touch("a")]) as fake:
+        said = foldline("run", "go", *on(fake), *agent, "--session", "my $(session)", code=6).err
+    assert "foldline chat -s 'my $(session)'" in " ".join(said.split())
+
+
 def test_chat_denies_by_default_passes_on_a_reason_and_remembers_always(foldline, agent, tmp_path):
     with FakeChat([*map(touch, "abcd"), "Done."]) as fake:
         foldline("chat", *on(fake), *agent, typed="go\n\nwrong folder\na\n")

@@ -40,4 +40,4 @@ def store_path(given: str | os.PathLike[str]) -> Path | None:
                 f"The store looks like {what}, not a file's path. Give a path such as sessions.db, ':memory:', "
                 "or a PostgreSQL URL such as postgresql://user@host/database."
             )
-    return Path(text).expanduser().resolve()
+    return Path(os.path.expanduser(text)).resolve()  # `Path.expanduser` raises for a name such as `~draft.db`.
