@@ -15,7 +15,7 @@ from foldline.providers import ScriptedProvider
 from foldline.runtime import ToolCall, ToolResult
 from tests.support.postgres import Cluster
 
-LIMIT_MB = 300
+LIMIT_MB = 400  # What docs/performance.md states for a process with the default `memory_budget`.
 
 
 def peak_mb():
